@@ -1,0 +1,76 @@
+"""The record of settings that travels from a module down to the kernels."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+HINGES = ("weston_watkins", "crammer_singer", "lee_lin_wahba")
+NET_LOSSES = ("softmax", "softmax+", "canonical")
+LOSSES = (*NET_LOSSES, "entmax", *HINGES)
+BACKENDS = ("auto", "cpu", "triton", "reference")
+
+MAX_UNITS = 128  # blocks * width * depth
+MAX_TERMS = 8
+MAX_CLASSES = 2**24  # every class index is then exact in float32
+MAX_ROWS = 2**31 - 1
+
+
+class Shard(NamedTuple):
+    """Which classes this process holds, and how it adds arrays up with the other holders.
+
+    The logits, probability targets and the net's `rows` have the local columns only. Labels and
+    class weights cover all classes. The last rank holds the fixed class of "softmax+".
+    """
+
+    offset: int  # of the first local logit
+    total: int  # logits over all ranks
+    rank: int
+    world: int
+    all_reduce: Callable[[Tensor], object]  # sums over the ranks, in place
+
+
+class Options(NamedTuple):
+    """Everything about a call that is not a tensor. Give the fields by keyword.
+
+    Attributes:
+        loss: "softmax", "softmax+", "canonical", "entmax", "weston_watkins", "crammer_singer"
+            or "lee_lin_wahba". The net centres its rows unless this is "softmax+".
+        objective: "likelihood" or "fenchel_young", for the canonical link.
+        pinned: whether `link` holds a module's raw parameters, not the positive pairs.
+        width: units in each layer of the net.
+        alpha: entmax's exponent.
+        xi: the GEV loss's shape.
+        softcap: logits become softcap * tanh(logits / softcap) first. None is off.
+        out_dtype: the result's dtype. None is the input's.
+        shard: set by `legendretron_fast.distributed`.
+
+    The rest are as in `functional.cross_entropy`.
+    """
+
+    loss: str = "softmax"
+    reduction: str = "mean"
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    softcap: float | None = None
+    backend: str = "auto"
+    width: int = 2
+    objective: str = "likelihood"
+    pinned: bool = False
+    alpha: float = 1.5
+    xi: float = 0.0
+    out_dtype: torch.dtype | None = None
+    shard: Shard | None = None
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which arithmetic on logits of `dtype` is done."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def class_count(logits: int, options: Options) -> int:
+    """Classes over all shards, given the local number of logits."""
+    total = logits if options.shard is None else options.shard.total
+    return total + (options.loss == "softmax+")

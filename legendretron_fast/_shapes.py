@@ -1,0 +1,46 @@
+"""`nn.CrossEntropyLoss`'s shapes, (C), (N, C) and (N, C, d1, …), as the kernels' rows."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Target = TypeVar("Target", Tensor, None)
+
+
+def class_dim(input: Tensor) -> int:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+    if input.dim() == 0:
+        raise ValueError("input must have shape (C), (N, C) or (N, C, d1, ...), got a scalar")
+    return min(1, input.dim() - 1)
+
+
+def _flatten(tensor: Tensor, dim: int) -> Tensor:
+    return tensor.movedim(dim, -1).unsqueeze(0).flatten(0, -2)
+
+
+def as_rows(input: Tensor, target: Target) -> tuple[Tensor, Target, torch.Size]:
+    """Logits (rows, C), the target to match, and the shape of the unreduced loss."""
+    dim = class_dim(input)
+    shape = torch.Size([*input.shape[:dim], *input.shape[dim + 1 :]])
+    rows = _flatten(input, dim)
+    if target is None:
+        return rows, target, shape
+    if not isinstance(target, Tensor):
+        raise TypeError(f"target must be a tensor, got {type(target).__name__}")
+    if not target.is_floating_point():
+        if target.shape == shape or (input.dim() == 1 and target.shape == (1,)):
+            return rows, target.reshape(-1), shape
+    elif target.dim() == input.dim():
+        if (*target.shape[:dim], *target.shape[dim + 1 :]) == shape:
+            return rows, _flatten(target, dim), shape
+    raise target_error(input, target, shape)
+
+
+def target_error(input: Tensor, target: Tensor, labels: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"target has shape {tuple(target.shape)} and dtype {target.dtype}; for input of shape "
+        f"{tuple(input.shape)} it must be integer labels of shape {tuple(labels)}, or "
+        "floating-point probabilities with one entry for each class"
+    )

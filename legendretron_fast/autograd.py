@@ -1,0 +1,132 @@
+"""The fused operations as `torch.autograd.Function`s.
+
+They take logits of shape (N, K) and an `Options`. `legendretron_fast.functional` adds the other
+shapes, autocast and the `torch.func` transforms.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _custom_ops, _execute
+from ._backends import reference, wants_reference
+from ._operations import LOSS, NET, SQUASH, Operands, Operation
+from ._options import Options
+
+__all__ = ["FusedLoss", "FusedNet", "FusedSquash", "Options"]
+
+_Gradients = tuple[Tensor | None, ...]
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def _traced(input: Tensor, options: Options) -> bool:
+    """Whether a tracer or a tensor subclass must see the call as an op."""
+    if options.shard is not None or options.backend == "reference":
+        return False
+    return (
+        torch.compiler.is_compiling()
+        or type(input) not in _PLAIN
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def _forward(ctx: Any, operation: Operation, operands: Operands, options: Options) -> Tensor:
+    ctx.options = options
+    traced = ctx.traced = isinstance(operands[0], Tensor) and _traced(operands[0], options)
+    run = _custom_ops.run_forward if traced else _execute.forward
+    result, saved = run(operation, operands, options, True)
+    ctx.save_for_backward(saved, *operands)
+    return result
+
+
+def _backward(ctx: Any, operation: Operation, grad: Tensor) -> _Gradients:
+    tensors = ctx.saved_tensors
+    traced = ctx.traced or _traced(tensors[1], ctx.options)
+    run = _custom_ops.run_backward if traced else _execute.backward
+    return *run(operation, grad, tensors[0], tensors[1:], ctx.options, ctx.needs_input_grad), None
+
+
+class FusedLoss(torch.autograd.Function):
+    """`apply(input, target, weight, rows, scalars, link, options)`: every multiclass loss.
+
+    `options.loss` names the squash. `rows` and `scalars` are the monotone net's parameters, or
+    None for no net. `link` is the canonical link's weights and rates, stacked, or else None.
+    Gradients reach `input`, a probability `target`, `rows`, `scalars` and `link`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        rows: Tensor | None,
+        scalars: Tensor | None,
+        link: Tensor | None,
+        options: Options,
+    ) -> Tensor:
+        return _forward(ctx, LOSS, (input, target, weight, rows, scalars, link), options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> _Gradients:  # type: ignore[override]
+        return _backward(ctx, LOSS, grad)
+
+
+class FusedNet(torch.autograd.Function):
+    """`apply(input, rows, scalars, options)`: the monotone net alone."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, rows: Tensor, scalars: Tensor, options: Options) -> Tensor:
+        return _forward(ctx, NET, (input, rows, scalars), options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> _Gradients:  # type: ignore[override]
+        return _backward(ctx, NET, grad)
+
+
+class FusedSquash(torch.autograd.Function):
+    """`apply(input, link, options)`: entmax's probabilities, or the canonical link's logs."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, link: Tensor | None, options: Options) -> Tensor:
+        return _forward(ctx, SQUASH, (input, link), options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> _Gradients:  # type: ignore[override]
+        return _backward(ctx, SQUASH, grad)
+
+
+_FUNCTIONS: dict[str, Any] = {"loss": FusedLoss, "net": FusedNet, "squash": FusedSquash}
+
+
+def _needs_reference(input: Tensor, options: Options) -> bool:
+    if wants_reference(options.backend, input):
+        return True
+    if torch.compiler.is_compiling() and torch.compiler.is_exporting():
+        # An exported program then runs where this package is not installed.
+        return options.backend == "auto"
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _run(operation: Operation, operands: Operands, options: Options) -> Tensor:
+    """Apply `operation` by the cheapest route that gives the derivatives in demand."""
+    input = operands[0]
+    if _needs_reference(input, options):
+        operation.check(*operands, options)
+        return reference.evaluate(operation.name, operands, options)
+    differentiable = False
+    if torch.is_grad_enabled():
+        for tensor in operands:
+            if getattr(tensor, "requires_grad", False):
+                differentiable = True
+                break
+    if torch.compiler.is_compiling() and options.shard is None:
+        return _custom_ops.run_forward(operation, operands, options, differentiable)[0]
+    if differentiable:
+        return _FUNCTIONS[operation.name].apply(*operands, options)
+    run = _custom_ops.run_forward if _traced(input, options) else _execute.forward
+    return run(operation, operands, options, False)[0]

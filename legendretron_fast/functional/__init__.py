@@ -1,0 +1,17 @@
+"""Stateless forms of the losses and their prediction maps."""
+
+from .cross_entropy import cross_entropy
+from .learned import canonical_link_loss, canonical_log_prob, legendretron_loss, monotone_net
+from .sparse import entmax, entmax_loss, sparsemax, sparsemax_loss
+
+__all__ = [
+    "canonical_link_loss",
+    "canonical_log_prob",
+    "cross_entropy",
+    "entmax",
+    "entmax_loss",
+    "legendretron_loss",
+    "monotone_net",
+    "sparsemax",
+    "sparsemax_loss",
+]

@@ -1,0 +1,66 @@
+"""What every functional form shares: shapes and the result's dtype."""
+
+import torch
+from torch import Tensor
+
+from .._checks import FLOATS
+from .._operations import LOSS, Operation
+from .._options import Options
+from .._shapes import as_rows, class_dim
+from ..autograd import _run
+
+
+def _autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """Autocast runs losses and softmaxes in float32."""
+    dtype = tensor.dtype
+    if dtype is torch.float32 or dtype is torch.float64 or tensor.is_meta:
+        return dtype
+    return torch.float32 if torch.is_autocast_enabled(tensor.device.type) else dtype
+
+
+def with_result_dtype(options: Options, input: Tensor, *others: Tensor | None) -> Options:
+    """`options`, asking for the dtype that torch gives to a loss of these tensors."""
+    if options.out_dtype is not None:
+        return options
+    dtype = _autocast_dtype(input)
+    for other in others:
+        if isinstance(other, Tensor) and other.dtype in FLOATS:
+            dtype = torch.promote_types(dtype, _autocast_dtype(other))
+    return options if dtype is input.dtype else options._replace(out_dtype=dtype)
+
+
+def row_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    rows: Tensor | None,
+    scalars: Tensor | None,
+    link: Tensor | None,
+    options: Options,
+) -> Tensor:
+    """`FusedLoss`, over all of `nn.CrossEntropyLoss`'s shapes."""
+    shape = None
+    if not (isinstance(input, Tensor) and input.dim() == 2):
+        input, target, shape = as_rows(input, target)
+    if isinstance(target, Tensor) and target.is_floating_point():
+        options = with_result_dtype(options, input, target, weight)
+    elif input.dtype is not torch.float32:
+        options = with_result_dtype(options, input)
+    loss = _run(LOSS, (input, target, weight, rows, scalars, link), options)
+    return loss if shape is None or options.reduction != "none" else loss.view(shape)
+
+
+def row_map(
+    operation: Operation,
+    input: Tensor,
+    parameters: tuple[Tensor | None, ...],
+    options: Options,
+    dim: int | None = None,
+) -> Tensor:
+    """`FusedNet` or `FusedSquash` along `dim`, which is by default where a loss has its classes."""
+    default = class_dim(input)
+    dim = default if dim is None else dim
+    moved = input.movedim(dim, -1)
+    rows = moved.unsqueeze(0).flatten(0, -2)
+    result = _run(operation, (rows, *parameters), with_result_dtype(options, input))
+    return result.view(moved.shape).movedim(-1, dim)

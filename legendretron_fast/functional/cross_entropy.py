@@ -1,0 +1,34 @@
+"""Cross-entropy: the fused kernels with no net."""
+
+from torch import Tensor
+from torch.nn._reduction import legacy_get_string
+
+from .._options import Options
+from ._rows import row_loss
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy`, fused, with its arguments and its values.
+
+    Args:
+        z_loss: adds `z_loss * logsumexp(logits) ** 2` to each row's loss, before class weights.
+        softcap: logits become `softcap * tanh(logits / softcap)` first; −inf stays −inf.
+        backend: "auto" goes by the device; "cpu", "triton" and "reference" run or raise.
+    """
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
+    options = Options("softmax", reduction, ignore_index, label_smoothing, z_loss, softcap, backend)
+    return row_loss(input, target, weight, None, None, None, options)

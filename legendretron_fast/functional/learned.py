@@ -1,0 +1,103 @@
+"""The losses and maps that have parameters: the monotone net and the canonical link."""
+
+import torch
+from torch import Tensor
+
+from .._checks import check_float
+from .._operations import NET, SQUASH
+from .._options import Options
+from ._rows import row_loss, row_map
+
+
+def _stack_link(pairs: tuple[Tensor, Tensor]) -> Tensor:
+    weights, rates = pairs
+    check_float("the link's weights", weights, weights)
+    check_float("the link's rates", rates, rates)
+    if weights.dim() != 1 or weights.shape != rates.shape or weights.device != rates.device:
+        raise ValueError(
+            "the link's weights and rates must be vectors of one length on one device, got "
+            f"{tuple(weights.shape)} on {weights.device} and {tuple(rates.shape)} on {rates.device}"
+        )
+    return torch.stack([weights, rates])
+
+
+def monotone_net(
+    input: Tensor,
+    rows: Tensor,
+    scalars: Tensor,
+    *,
+    width: int = 2,
+    centered: bool = True,
+    dim: int = -1,
+    backend: str = "auto",
+) -> Tensor:
+    """The monotone net alone, along `dim`.
+
+    `rows` and `scalars` are a `LegendreTronLoss`'s parameters of those names. `centered` makes
+    the net's units blind to a constant added to the logits; the paper's "softmax+" has it off.
+    """
+    options = Options("softmax" if centered else "softmax+", backend=backend, width=width)
+    return row_map(NET, input, (rows, scalars), options, dim)
+
+
+def legendretron_loss(
+    input: Tensor,
+    target: Tensor,
+    rows: Tensor,
+    scalars: Tensor,
+    *,
+    width: int = 2,
+    squash: str = "softmax",
+    link: tuple[Tensor, Tensor] | None = None,
+    objective: str = "likelihood",
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The loss of `LegendreTronLoss`, from its parameters `rows` and `scalars`.
+
+    `squash="canonical"` takes `link=(weights, rates)`, as in `canonical_link_loss`.
+    """
+    options = Options(
+        squash, reduction, ignore_index, label_smoothing, z_loss, softcap, backend, width, objective
+    )
+    pairs = None if link is None else _stack_link(link)
+    return row_loss(input, target, weight, rows, scalars, pairs, options)
+
+
+def canonical_link_loss(
+    input: Tensor,
+    target: Tensor,
+    weights: Tensor,
+    rates: Tensor,
+    *,
+    objective: str = "likelihood",
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The loss of the link φ(t) = Σ_k weights_k · exp(rates_k · t), for any positive pairs.
+
+    Under `objective="fenchel_young"` the pairs still take the likelihood's gradient: minimising
+    a Fenchel-Young loss over its own entropy would collapse the entropy. `weight` is the class
+    weights, as in `cross_entropy`.
+    """
+    common = reduction, ignore_index, label_smoothing, z_loss, softcap, backend
+    options = Options("canonical", *common, objective=objective)
+    return row_loss(input, target, weight, None, None, _stack_link((weights, rates)), options)
+
+
+def canonical_log_prob(
+    input: Tensor, weights: Tensor, rates: Tensor, *, dim: int = -1, backend: str = "auto"
+) -> Tensor:
+    """The canonical link's log-probabilities along `dim`."""
+    options = Options("canonical", backend=backend)
+    return row_map(SQUASH, input, (_stack_link((weights, rates)),), options, dim)

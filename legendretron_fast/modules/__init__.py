@@ -1,0 +1,1 @@
+"""The loss modules. The package itself exports them."""

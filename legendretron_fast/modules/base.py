@@ -1,0 +1,87 @@
+"""What every multiclass loss module shares."""
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_options
+from .._options import Options
+from .._shapes import class_dim
+from ..functional._rows import row_loss
+
+# The net's rows and scalars, and the canonical link's raw parameters.
+Learned = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+class MulticlassLoss(nn.Module):
+    """A loss on the fused row pipeline, with `nn.CrossEntropyLoss`'s options.
+
+    A subclass says which loss it is through `_options`, and gives its parameters through
+    `_learned`. As in torch, the options are plain attributes that may be changed between calls.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None,
+        ignore_index: int,
+        reduction: str,
+        label_smoothing: float,
+        z_loss: float,
+        softcap: float | None,
+        backend: str,
+    ) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        self.z_loss = z_loss
+        self.softcap = softcap
+        self.backend = backend
+
+    def _shared(self) -> tuple[str, int, float, float, float | None, str]:
+        """The fields of `Options` that follow `loss`."""
+        return (
+            self.reduction,
+            self.ignore_index,
+            self.label_smoothing,
+            self.z_loss,
+            self.softcap,
+            self.backend,
+        )
+
+    def _options(self) -> Options:
+        raise NotImplementedError
+
+    def _validate(self) -> None:
+        check_options(self._options())
+
+    def _learned(self) -> Learned:
+        return None, None, None
+
+    def _observe(self, input: Tensor, target: Tensor) -> None:
+        """See a batch before its loss is taken: check its size, or initialise from it."""
+
+    def _scores(self, input: Tensor) -> Tensor:
+        """Scores in the order of the classes' probabilities."""
+        return input
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        self._observe(input, target)
+        return row_loss(input, target, self.weight, *self._learned(), self._options())
+
+    def predict(self, input: Tensor) -> Tensor:
+        """The most probable class, in the shape of a target."""
+        with torch.no_grad():
+            return self._scores(input).argmax(class_dim(input))
+
+    def extra_repr(self) -> str:
+        names = Options._fields[1:7]
+        changed = [n for n in names if getattr(self, n) != Options._field_defaults[n]]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
+    def _describe(self, *names: str) -> str:
+        """`extra_repr`, led by these attributes."""
+        own = [f"{name}={getattr(self, name)!r}" for name in names]
+        return ", ".join(filter(None, [*own, MulticlassLoss.extra_repr(self)]))

@@ -1,0 +1,159 @@
+"""LegendreTron: a learned monotone net in front of a squash."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_choice, check_loss, check_net_size
+from .._layout import scalar_count
+from .._operations import NET, SQUASH
+from .._options import NET_LOSSES, Options, accumulator
+from .._shapes import as_rows, class_dim
+from ..functional._rows import row_map, with_result_dtype
+from ..reference import pipeline
+from . import net_init, paper_state
+from .base import Learned
+from .learned import LearnedLoss
+
+
+class LegendreTronLoss(LearnedLoss):
+    """A learned proper loss, in place of `nn.CrossEntropyLoss`.
+
+    Give its parameters to the optimiser, and take predictions from `predict` or `prob`: the net
+    reorders classes, so the raw logits' argmax is not the model's answer. The net can learn a
+    scale that undoes the model's weight decay, so decay its parameters along with the model's.
+
+    Args:
+        num_classes: C.
+        blocks, width, depth: the net's size. `width` is even, and their product at most 128.
+        squash: "softmax"; "softmax+", the paper's, which takes C − 1 logits; or "canonical", the
+            learned link of `CanonicalLinkLoss`.
+        init: "identity" starts at cross-entropy and looks at no data. "paper" is the authors'
+            random start, standardised on the first training batch. Under `torch.distributed`,
+            that batch is the one of all processes together, so all must take the first step.
+        terms, objective: as in `CanonicalLinkLoss`, for `squash="canonical"`.
+
+    The other arguments are those of `CrossEntropyLoss`.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        blocks: int = 2,
+        width: int = 2,
+        depth: int = 4,
+        squash: str = "softmax",
+        init: str = "identity",
+        terms: int = 3,
+        objective: str = "likelihood",
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(weight, ignore_index, reduction, label_smoothing, z_loss, softcap, backend)
+        check_net_size(blocks, width, depth)
+        check_choice("squash", squash, NET_LOSSES)
+        check_choice("init", init, ("identity", "paper"))
+        if squash != "canonical" and (terms != 3 or objective != "likelihood"):
+            raise ValueError(f"terms and objective go with squash='canonical', got {squash!r}")
+        self.blocks, self.width, self.depth = int(blocks), int(width), int(depth)
+        self.squash, self.init, self.terms, self.objective = squash, init, terms, objective
+        self._set_up(num_classes, terms if squash == "canonical" else None, device, dtype)
+        self._validate()
+        shape = blocks, width * depth + 1, num_classes - (squash == "softmax+")
+        self.rows = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.scalars = nn.Parameter(self.rows.new_empty(blocks, scalar_count(width, depth)))
+        self.reset_parameters()
+
+    @classmethod
+    def from_paper_state_dict(
+        cls, state: Mapping[str, Tensor], **options: Any
+    ) -> "LegendreTronLoss":
+        """The loss of a link trained with the authors' code, in the state's dtype.
+
+        It takes C − 1 logits. `options` are the constructor's, apart from those that the state
+        settles: the sizes, `squash` and `init`.
+        """
+        if options.pop("squash", "softmax+") != "softmax+":
+            raise ValueError("the authors' link has squash='softmax+', and no other can be given")
+        rows, scalars, width = paper_state.pack(state)
+        options = {"dtype": rows.dtype, "device": rows.device, **options}
+        blocks, depth = len(rows), (rows.shape[1] - 1) // width
+        sizes = {"blocks": blocks, "width": width, "depth": depth}
+        loss = cls(rows.shape[2] + 1, squash="softmax+", init="paper", **sizes, **options)
+        with torch.no_grad():
+            loss.rows.copy_(rows)
+            loss.scalars.copy_(scalars)
+        loss._pending = False
+        return loss
+
+    def reset_parameters(self) -> None:
+        self._pending = self.init == "paper"
+        if self._pending:
+            net_init.init_paper(self.rows, self.scalars, self.width)
+        else:
+            net_init.init_identity(self.rows, self.scalars, self.width, self.squash != "softmax+")
+        self._reset_link()
+        self._watch()
+
+    def _options(self) -> Options:
+        return Options(self.squash, *self._shared(), self.width, self.objective, True)
+
+    def _learned(self) -> Learned:
+        return self.rows, self.scalars, self.link
+
+    def _identity(self) -> dict[str, int]:
+        sizes = {name: getattr(self, name) for name in ("num_classes", "blocks", "width", "depth")}
+        return {**sizes, "squash": NET_LOSSES.index(self.squash)}
+
+    def _observe(self, input: Tensor, target: Tensor) -> None:
+        if not (self._pending and self.training and torch.is_grad_enabled()):
+            return
+        x, target, _ = as_rows(input, target)
+        options = self._options()
+        check_loss(x, target, self.weight, *self._learned(), options)
+        counted = torch.ones(len(x), dtype=torch.bool, device=x.device)
+        if not target.is_floating_point():
+            counted = target != self.ignore_index
+        with torch.no_grad(), torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+            x = pipeline.net(x.to(accumulator(x.dtype)), None, None, options)
+            net = self.rows, self.scalars, self.width, self.squash != "softmax+"
+            self.scalars.copy_(net_init.normalise(x, counted, *net))
+        self._pending = False
+
+    def _link_input(self, input: Tensor) -> Tensor:
+        class_dim(input)
+        options = self._options()._replace(out_dtype=accumulator(input.dtype))
+        return row_map(NET, input, (self.rows, self.scalars), options)
+
+    def _scores(self, input: Tensor) -> Tensor:
+        z = self._link_input(input)
+        if self.squash != "softmax+":
+            return z
+        dim = class_dim(z)
+        return torch.cat([z, torch.zeros_like(z.narrow(dim, 0, 1))], dim)
+
+    def net(self, input: Tensor) -> Tensor:
+        """z: the logits after the softcap and the monotone net."""
+        return row_map(NET, input, (self.rows, self.scalars), self._options())
+
+    def log_prob(self, input: Tensor) -> Tensor:
+        """Log-probabilities of all C classes, which lie where `input` has its classes."""
+        z = self._scores(input)
+        dtype = with_result_dtype(self._options(), input).out_dtype or input.dtype
+        if self.link is None:
+            return z.log_softmax(class_dim(z)).to(dtype)
+        options = self._options()._replace(softcap=None, out_dtype=dtype)
+        return row_map(SQUASH, z, (self.link,), options)
+
+    def extra_repr(self) -> str:
+        return self._describe("num_classes", "blocks", "width", "depth", "squash", "init")

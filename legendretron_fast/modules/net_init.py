@@ -1,0 +1,88 @@
+"""Starting values for the monotone net."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._layout import SCALE_FLOOR, unpack
+from ..reference.net import blocks_of, monotone_net, sp
+
+_IDENTITY_SCALE = 0.1  # of nn.Linear's
+_CONSTANT = 1e-5  # a unit with less spread than this over the batch keeps scale 1
+
+
+def _like_linear(rows: Tensor, scalars: Tensor, width: int) -> None:
+    """Uniform in ±1 / √fan_in, as `nn.Linear` has it. The actnorms start neutral."""
+    depth, by_logits, by_width = (rows.shape[1] - 1) // width, rows.shape[2] ** -0.5, width**-0.5
+    rows.uniform_(-by_logits, by_logits)
+    scalars.zero_()
+    for block in scalars:
+        raw = unpack(block, width, depth)
+        raw.bias.uniform_(-by_logits, by_logits)
+        for part in (raw.out_weight, raw.link_bias, raw.link_weight):
+            part.uniform_(-by_width, by_width)
+
+
+@torch.no_grad()
+def init_paper(rows: Tensor, scalars: Tensor, width: int) -> None:
+    """The authors' start, up to `normalise`."""
+    _like_linear(rows, scalars, width)
+    scalars[:, :2].normal_()
+
+
+@torch.no_grad()
+def init_identity(rows: Tensor, scalars: Tensor, width: int, centered: bool) -> None:
+    """A net that is close to z = x, and far enough from it to learn."""
+    _like_linear(rows, scalars, width)
+    rows.mul_(_IDENTITY_SCALE)
+    rows[:, -1] = 0
+    scalars[:, 0] = math.log(math.e - 1)  # a = 1
+    scalars[:, 1] = 1
+    # ℓ cancels each block's output at 0, which leaves z − x of second order in the small rows.
+    origin = rows.new_zeros(1, rows.shape[2])
+    for j in range(len(rows)):
+        block = rows[j : j + 1], scalars[j : j + 1]
+        gain = sp(scalars[j, 1]) * (1 + SCALE_FLOOR)
+        rows[j, -1] = -monotone_net(origin, *block, width=width, centered=centered)[0] / gain
+
+
+def _moments(values: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+    """−mean and −log(std) over the counted rows of every process."""
+
+    def total(part: Tensor) -> Tensor:
+        if dist.is_available() and dist.is_initialized():
+            dist.all_reduce(part)
+        return part
+
+    count = total(counted.sum(0).to(values.dtype)).clamp_min(1)
+    mean = total(values.masked_fill(~counted, 0.0).sum(0)) / count
+    std = (total((values - mean).masked_fill(~counted, 0.0).square().sum(0)) / count).sqrt()
+    return -mean, torch.where(std > _CONSTANT, -(std + 1e-6).log(), 0.0)
+
+
+@torch.no_grad()
+def normalise(
+    x: Tensor, counted: Tensor, rows: Tensor, scalars: Tensor, width: int, centered: bool
+) -> Tensor:
+    """`scalars`, with each actnorm set to standardise its input over the counted rows of `x`."""
+    h = width // 2
+    rows, scalars = rows.to(x.dtype), scalars.to(x.dtype, copy=True)
+    x = x.masked_fill(x == -torch.inf, 0.0)
+    counted = (counted & x.isfinite().all(-1))[:, None]
+    for j, (units, linear, raw) in enumerate(blocks_of(rows, scalars, width, centered)):
+        hidden = sp(x @ units[0].T + raw.bias[0])
+        for below in range(len(units) - 1):
+            t = x @ units[below + 1].T + raw.bias[below + 1]
+            linked = (
+                t[:, :h] + (hidden @ sp(raw.link_weight[below]).T + raw.link_bias[below]) / width
+            )
+            shift, log_scale = _moments(linked, counted)
+            raw.shift[below], raw.log_scale[below] = shift, log_scale
+            linked = (linked + shift) * (log_scale.exp() + SCALE_FLOOR)
+            hidden = sp(torch.cat([linked, t[:, h:]], -1))
+        potential = hidden @ sp(raw.out_weight) / width + x @ linear
+        raw.out_log_scale.copy_(_moments(potential[:, None], counted)[1][0])
+        x = monotone_net(x, rows[j : j + 1], scalars[j : j + 1], width=width, centered=centered)
+    return scalars

@@ -1,0 +1,83 @@
+"""A Fenchel-Young loss from a prediction map and an entropy."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_labels, check_loss, check_options
+from .._options import Options
+from .._shapes import as_rows
+from .targets import reduce, target_mass
+
+
+class FenchelYoungLoss(nn.Module):
+    """⟨z, p − y⟩ + H(p) − H(y), with p = prediction(z). Its gradient in z is p − y.
+
+    `prediction` maps logits (N, C) to the probabilities that maximise ⟨z, p⟩ + H(p), and `entropy`
+    maps probabilities (N, C) to H (N,). The gradient needs neither to be differentiable. Higher
+    derivatives differentiate `prediction`, and a probability target's gradient `entropy`.
+
+        FenchelYoungLoss(lambda z: z.softmax(-1), lambda p: torch.special.entr(p).sum(-1))
+
+    Shapes and the other arguments are as in `nn.CrossEntropyLoss`.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        prediction: Callable[[Tensor], Tensor],
+        entropy: Callable[[Tensor], Tensor],
+        *,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.prediction = prediction
+        self.entropy = entropy
+        self.register_buffer("weight", weight)
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        check_options(self._options())
+
+    def _options(self) -> Options:
+        return Options("softmax", self.reduction, self.ignore_index, self.label_smoothing)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        z, target, shape = as_rows(input, target)
+        check_loss(z, target, self.weight, None, None, None, self._options())
+        count: Tensor | int = len(z)
+        ignored = torch.zeros_like(z[:, 0], dtype=torch.bool)
+        if not target.is_floating_point():
+            check_labels(target, z.shape[1], self.ignore_index)
+            ignored = target == self.ignore_index
+            target = target.long().masked_fill(ignored, 0)
+            count = (~ignored if self.weight is None else self.weight[target] * ~ignored).sum()
+        z = z.masked_fill(ignored[:, None], 0.0)
+        mass = target_mass(target, self.weight, self.label_smoothing, z)
+        total = mass.sum(-1, keepdim=True)
+        y = mass / total.masked_fill(total == 0, 1.0)
+        losses = (total[:, 0] * self._losses(z, y)).masked_fill(ignored, 0.0)
+        return reduce(losses.reshape(shape), count, self.reduction)
+
+    def _losses(self, z: Tensor, y: Tensor) -> Tensor:
+        p = self.prediction(z)
+        fixed = p.detach()
+        z = z.masked_fill((z == -torch.inf) & (y == 0), 0.0)
+        # Zero in value and gradient; it gives the loss the prediction's Jacobian as its Hessian.
+        moved = (z - z.detach()).nan_to_num(0.0)
+        curvature = (moved * (p - fixed)).sum(-1) / 2
+        return (z * (fixed - y)).sum(-1) + self.entropy(fixed) - self.entropy(y) + curvature
+
+    def prob(self, input: Tensor) -> Tensor:
+        """The prediction map, over the class dimension."""
+        z, _, shape = as_rows(input, None)
+        return self.prediction(z).reshape(*shape, -1).movedim(-1, min(1, len(shape)))
+
+    def predict(self, input: Tensor) -> Tensor:
+        """The most probable class."""
+        return self.prob(input).argmax(min(1, input.dim() - 1))

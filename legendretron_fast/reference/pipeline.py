@@ -1,0 +1,86 @@
+"""Logits → softcap → net → squash → loss: the twins of the fused operations."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._options import HINGES, Options
+from . import canonical, softmax, sparse
+from .hinge import hinge_losses
+from .net import monotone_net
+from .targets import expected, reduce, target_mass
+
+
+def net(input: Tensor, rows: Tensor | None, scalars: Tensor | None, options: Options) -> Tensor:
+    """Soft-cap the logits, then run the net if there is one."""
+    if options.softcap is not None:
+        capped = options.softcap * torch.tanh(input / options.softcap)
+        input = capped.masked_fill(input == -torch.inf, -torch.inf)
+    if rows is None or scalars is None:
+        return input
+    centered = options.loss != "softmax+"
+    return monotone_net(input, rows, scalars, width=options.width, centered=centered)
+
+
+def _pairs(link: Tensor | None, classes: int, options: Options) -> tuple[Tensor, Tensor]:
+    assert link is not None
+    return canonical.pinned_pairs(link, classes) if options.pinned else (link[0], link[1])
+
+
+def squash(input: Tensor, link: Tensor | None, options: Options) -> Tensor:
+    """Probabilities for entmax, log-probabilities for the canonical link."""
+    z = net(input, None, None, options)
+    if options.loss == "entmax":
+        return sparse.entmax(z, options.alpha)
+    return canonical.canonical_log_prob(z, *_pairs(link, z.shape[-1], options))
+
+
+def _class_losses(z: Tensor, link: Tensor | None, options: Options) -> Tensor:
+    if options.loss == "entmax":
+        return sparse.class_losses(z, options.alpha)
+    if options.loss == "canonical":
+        w, s = _pairs(link, z.shape[-1], options)
+        return canonical.class_losses(z, w, s, options.objective, options.z_loss)
+    return softmax.class_losses(
+        F.pad(z, (0, 1)) if options.loss == "softmax+" else z, options.z_loss
+    )
+
+
+def _spread_losses(
+    z: Tensor, target: Tensor, weight: Tensor | None, link: Tensor | None, options: Options
+) -> Tensor:
+    """Row losses when the target's mass is spread over the classes."""
+    by_class = _class_losses(z, link, options)
+    mass = target_mass(target, weight, options.label_smoothing, by_class)
+    losses = expected(by_class, mass)
+    if options.loss == "entmax":
+        losses = losses - sparse.target_entropy(mass, options.alpha)
+    return losses
+
+
+def loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    rows: Tensor | None,
+    scalars: Tensor | None,
+    link: Tensor | None,
+    options: Options,
+) -> Tensor:
+    """The twin of `autograd.FusedLoss.apply`, computed in the dtype of its arguments."""
+    if target.is_floating_point():
+        losses = _spread_losses(net(input, rows, scalars, options), target, weight, link, options)
+        return reduce(losses, input.shape[0], options.reduction)
+
+    ignored = target == options.ignore_index
+    labels = target.masked_fill(ignored, 0)
+    z = net(input.masked_fill(ignored[:, None], 0.0), rows, scalars, options)
+    row_weight = z.new_ones(()) if weight is None else weight.gather(0, labels)
+    if options.loss in HINGES:
+        losses = row_weight * hinge_losses(options.loss, z, labels)
+    elif options.label_smoothing:
+        losses = _spread_losses(z, labels, weight, link, options)
+    else:
+        losses = row_weight * _class_losses(z, link, options).gather(-1, labels[:, None])[:, 0]
+    count = (row_weight * ~ignored).sum()
+    return reduce(losses.masked_fill(ignored, 0.0), count, options.reduction)

@@ -1,0 +1,39 @@
+"""The monotone net as the paper computes it: autograd of each block's convex potential.
+
+It shares no arithmetic with the closed form, so it serves as an oracle, and as the speed baseline.
+"""
+
+import torch
+from torch import Tensor
+
+from .._layout import SCALE_FLOOR, Scalars
+from .net import blocks_of, sp
+
+
+def _potential(x: Tensor, units: Tensor, linear: Tensor, raw: Scalars) -> Tensor:
+    depth, width, _ = units.shape
+    h = width // 2
+    hidden = sp(x @ units[0].T + raw.bias[0])
+    for below in range(depth - 1):
+        direct = x @ units[below + 1].T + raw.bias[below + 1]
+        linked = (hidden @ sp(raw.link_weight[below]).T + raw.link_bias[below]) / width
+        scale = raw.log_scale[below].exp() + SCALE_FLOOR
+        normed = (linked + direct[..., :h] + raw.shift[below]) * scale
+        hidden = sp(torch.cat([normed, direct[..., h:]], -1))
+    convex = hidden @ sp(raw.out_weight) / width + x @ linear
+    convex = convex * (raw.out_log_scale.exp() + SCALE_FLOOR)
+    return sp(raw.gain) * convex + sp(raw.quadratic) * x.square().sum(-1) / 2
+
+
+def potential_net(
+    input: Tensor, rows: Tensor, scalars: Tensor, *, width: int = 2, centered: bool = True
+) -> Tensor:
+    """The same map as `monotone_net`. Training through it takes a double backward."""
+    masked = input == -torch.inf
+    with torch.enable_grad():
+        x = input.masked_fill(masked, 0.0)
+        if not x.requires_grad:
+            x.requires_grad_()
+        for block in blocks_of(rows, scalars, width, centered):
+            (x,) = torch.autograd.grad(_potential(x, *block).sum(), x, create_graph=True)
+    return x.masked_fill(masked, -torch.inf)

@@ -1,0 +1,28 @@
+"""Targets, class weights, smoothing and reduction, which are the same for every loss.
+
+A row's target puts mass m_k = weight_k · ((1 − ε) y_k + ε / C) on class k, and the row's loss is
+Σ_k m_k ℓ_k, where ℓ_k is the loss with label k.
+"""
+
+import torch
+from torch import Tensor
+
+
+def target_mass(target: Tensor, weight: Tensor | None, smoothing: float, like: Tensor) -> Tensor:
+    """m, with the shape and dtype of `like`."""
+    classes = like.shape[-1]
+    if not target.is_floating_point():
+        target = torch.arange(classes, device=target.device) == target[:, None]
+    mass = (1 - smoothing) * target.to(like.dtype) + smoothing / classes
+    return mass if weight is None else mass * weight
+
+
+def expected(losses: Tensor, mass: Tensor) -> Tensor:
+    """Σ_k m_k ℓ_k, in which a masked class without mass counts for nothing."""
+    return (mass * losses.masked_fill((losses == torch.inf) & (mass == 0), 0.0)).sum(-1)
+
+
+def reduce(losses: Tensor, count: Tensor | int, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses
+    return losses.sum() / count if reduction == "mean" else losses.sum()
