@@ -1,0 +1,103 @@
+"""The multiclass hinges, on the fused row pipeline."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from .._options import Options
+from ..functional._rows import row_loss
+from ..modules.base import MulticlassLoss
+
+
+def weston_watkins_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    softcap: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The functional form of `WestonWatkinsLoss`."""
+    options = Options("weston_watkins", reduction, ignore_index, softcap=softcap, backend=backend)
+    return row_loss(input, target, weight, None, None, None, options)
+
+
+def crammer_singer_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    softcap: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The functional form of `CrammerSingerLoss`."""
+    options = Options("crammer_singer", reduction, ignore_index, softcap=softcap, backend=backend)
+    return row_loss(input, target, weight, None, None, None, options)
+
+
+def lee_lin_wahba_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    softcap: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The functional form of `LeeLinWahbaLoss`."""
+    options = Options("lee_lin_wahba", reduction, ignore_index, softcap=softcap, backend=backend)
+    return row_loss(input, target, weight, None, None, None, options)
+
+
+class _HingeLoss(MulticlassLoss):
+    _loss: ClassVar[str]
+
+    def __init__(
+        self,
+        *,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(weight, ignore_index, reduction, 0.0, 0.0, softcap, backend)
+        self._validate()
+
+    def _options(self) -> Options:
+        return Options(self._loss, *self._shared())
+
+
+class WestonWatkinsLoss(_HingeLoss):
+    """The sum of `relu(1 + s[j] - s[y])` over the classes j other than the label y.
+
+    Shapes and options are `CrossEntropyLoss`'s, with integer labels only. A score of −inf masks
+    its class. With C classes and no weights this is C times `F.multi_margin_loss`.
+    """
+
+    _loss = "weston_watkins"
+
+
+class CrammerSingerLoss(_HingeLoss):
+    """The largest `relu(1 + s[j] - s[y])` over the classes j other than the label y.
+
+    Shapes and options are `CrossEntropyLoss`'s, with integer labels only. A score of −inf masks
+    its class. Of several equal rivals, the first takes the gradient.
+    """
+
+    _loss = "crammer_singer"
+
+
+class LeeLinWahbaLoss(_HingeLoss):
+    """The sum of `relu(1 + s[j] - mean(s))` over the classes j other than the label y.
+
+    Shapes and options are `CrossEntropyLoss`'s, with integer labels only. A score of −inf masks
+    its class, and stays out of the mean.
+    """
+
+    _loss = "lee_lin_wahba"
