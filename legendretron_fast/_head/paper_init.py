@@ -1,0 +1,68 @@
+"""`init="paper"` for logits that are never in one place: streamed in chunks, or sharded.
+
+The net reads a row x only through B x, where B stacks its unit weights and its ℓ's, and it scales
+the rest of x. So in an orthonormal basis of B's row space, a net with about R logits has the same
+activations, and `net_init.normalise` can standardise that one.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._options import Options
+from ..modules import net_init
+from ..reference import pipeline
+
+_NEGLIGIBLE = 1e-12  # of the largest eigenvalue of B Bᵀ
+_ROWS = 32  # converted to float64 at a time
+
+
+def is_due(loss: Any) -> bool:
+    """Whether this batch is the one from which `loss` takes its start."""
+    return getattr(loss, "_pending", False) and loss.training and torch.is_grad_enabled()
+
+
+@torch.no_grad()
+def initialise(
+    loss: Any,
+    rows: Tensor,
+    scalars: Tensor,
+    batch: Iterable[tuple[slice | Tensor, Tensor]],
+    target: Tensor,
+    options: Options,
+) -> None:
+    """Set `scalars` from a batch that comes as pairs of row positions and their local logits."""
+    if getattr(loss, "_is_fsdp_managed_module", False):
+        raise RuntimeError(
+            "init='paper' cannot start under FSDP2, which would discard the result; take the loss "
+            "of one training batch before calling fully_shard, or use init='identity'"
+        )
+    shard = options.shard
+
+    def total(part: Tensor) -> Tensor:
+        if shard is not None:
+            shard.all_reduce(part)
+        return part
+
+    basis = rows.to(torch.float64, copy=True)
+    if options.loss != "softmax+":
+        logits = rows.shape[2] if shard is None else shard.total
+        basis[:, :-1] -= total(basis[:, :-1].sum(2, keepdim=True)) / logits
+    basis = basis.flatten(0, 1)
+    projected = basis.new_zeros(len(target), len(basis))
+    for which, chunk in batch:
+        parts = (pipeline.net(x.double(), None, None, options) for x in chunk.split(_ROWS))
+        projected[which] = torch.cat([x.masked_fill(x == -torch.inf, 0.0) @ basis.T for x in parts])
+
+    spread, directions = torch.linalg.eigh(total(basis @ basis.T))
+    spanned = spread > _NEGLIGIBLE * spread[-1]
+    length = spread.where(spanned, 1.0).sqrt()
+    x = total(projected) @ (directions * spanned / length)
+    small_rows = (directions * spanned * length).view(*rows.shape[:2], -1)
+    counted = torch.ones(len(x), dtype=torch.bool, device=x.device)
+    if not target.is_floating_point():
+        counted = target != options.ignore_index
+    scalars.copy_(net_init.normalise(x, counted, small_rows, scalars, options.width, False))
+    loss._pending = False

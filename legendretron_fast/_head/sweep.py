@@ -1,0 +1,82 @@
+"""One sweep over the chunks: the rows' losses and, if wanted, every gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _execute
+from .._backends import wants_reference
+from .._operations import LOSS
+from .._options import Options, accumulator
+from .chunks import Head, Plan, chunks, with_plan_dtype
+
+Gradients = list[Tensor | None]
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """total += a b, or total = a b if `first`, with nothing rounded to half precision."""
+    beta = 0 if first else 1
+    if a.is_cuda and a.dtype is not total.dtype:
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
+
+
+def _chunk_loss(
+    operands: tuple[Any, ...], options: Options, upstream: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor, Sequence[Tensor | None]]:
+    if not any(needs):
+        return _execute.forward(LOSS, operands, options, False)[0], ()
+    losses, saved = _execute.forward(LOSS, operands, options, True)
+    if wants_reference(options.backend, operands[0]):  # which differentiates by autograd
+        pairs = zip(operands, needs, strict=True)
+        operands = tuple(t.detach().requires_grad_() if need else t for t, need in pairs)
+    return losses, _execute.backward(LOSS, upstream, saved, operands, options, needs)
+
+
+def sweep(
+    head: Head, plan: Plan, upstream: Tensor | None, needs: Sequence[bool]
+) -> tuple[Tensor, Gradients]:
+    """The loss, summed unless the reduction is "none", and a gradient wherever `needs` says.
+
+    Everything comes back in the accumulator's dtype. `upstream` is the loss's gradient; None is 1.
+    """
+    wide, features = accumulator(plan.dtype), head.features
+    options = plan.options._replace(reduction="none", out_dtype=wide)
+    losses = features.new_zeros(len(features), dtype=wide)
+    upstream = (losses.new_ones(()) if upstream is None else upstream).expand(len(losses))
+    grads: list[Any] = [
+        losses.new_empty(t.shape) if need else None for t, need in zip(head, needs, strict=True)
+    ]
+    d_features, d_weight, d_bias, d_target, _, *d_learned = grads
+    for grad in grads:
+        if grad is not None and grad is not d_weight:  # the first chunk overwrites that one
+            grad.zero_()
+
+    first = True
+    with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
+        head = with_plan_dtype(head, plan)
+        chunk_needs = (any(needs[:3]), *needs[3:])
+        for which, part, logits in chunks(head, plan):
+            operands = (logits, head.target[which], *head[4:])
+            got: Any
+            losses[which], got = _chunk_loss(operands, options, upstream[which], chunk_needs)
+            if d_features is not None:
+                d_features[which] = (got[0] @ head.weight).to(wide)
+            if d_weight is not None:
+                _add_product(d_weight, got[0].T, part, first)
+            if d_bias is not None:
+                d_bias += got[0].sum(0, dtype=wide)
+            if d_target is not None:
+                d_target[which] = got[1].to(wide)
+            for i, total in enumerate(d_learned, 3):
+                if total is not None:
+                    total += got[i]
+            first, got = False, None  # frees this chunk's gradient before the next is made
+    if first and d_weight is not None:
+        d_weight.zero_()
+    if options.shard is not None and d_features is not None:
+        options.shard.all_reduce(d_features)
+    return losses if plan.options.reduction == "none" else losses.sum(), grads

@@ -1,0 +1,89 @@
+"""The most probable classes of each row, also when the classes are sharded."""
+
+import torch
+from torch import Tensor
+
+from .. import _execute
+from .._operations import NET, SQUASH
+from .._options import HINGES, Options, Shard, accumulator
+from ..reference import canonical, pipeline
+from .chunks import Head, Plan, chunk_rows, chunks, with_plan_dtype
+
+
+def gathered(shard: Shard, part: Tensor) -> Tensor:
+    """Every rank's `part`, stacked along a new first dimension."""
+    parts = part.new_zeros(shard.world, *part.shape)
+    parts[shard.rank] = part
+    shard.all_reduce(parts)
+    return parts
+
+
+def scores(logits: Tensor, rows: Tensor | None, scalars: Tensor | None, options: Options) -> Tensor:
+    """z for the local classes, in the accumulator's dtype."""
+    wide = accumulator(logits.dtype)
+    if rows is None:
+        return pipeline.net(logits.to(wide), None, None, options)
+    z = _execute.forward(NET, (logits, rows, scalars), options._replace(out_dtype=wide), False)[0]
+    shard = options.shard
+    if options.loss == "softmax+" and (shard is None or shard.rank == shard.world - 1):
+        z = torch.nn.functional.pad(z, (0, 1))
+    return z
+
+
+def best(z: Tensor, k: int, shard: Shard | None) -> tuple[Tensor, Tensor]:
+    """Each row's k highest scores over all ranks, and their classes."""
+    local = min(k, z.shape[1])
+    # Of tied classes `max` takes the first, as the losses' `predict` does.
+    values, indices = z.max(1, keepdim=True) if k == 1 else z.topk(local)
+    if shard is None:
+        return values, indices
+    values = gathered(shard, torch.nn.functional.pad(values, (0, k - local), value=-torch.inf))
+    indices = gathered(
+        shard, torch.nn.functional.pad(indices + shard.offset, (0, k - local), value=-1)
+    )
+    values, indices = values.transpose(0, 1).flatten(1), indices.transpose(0, 1).flatten(1)
+    # Padding ties with masked classes, and two stable sorts put it behind them.
+    order = (indices < 0).to(torch.uint8).argsort(dim=1, stable=True)
+    values, rank = values.gather(1, order).sort(dim=1, descending=True, stable=True)
+    return values[:, :k], indices.gather(1, order.gather(1, rank[:, :k]))
+
+
+def _sharded_log_prob(z: Tensor, top: Tensor, link: Tensor | None, shard: Shard) -> Tensor:
+    """log p of the scores `top`, from each rank's logsumexp(s_k z). Softmax is w = s = 1."""
+    w = s = z.new_ones(1)
+    if link is not None:
+        w, s = canonical.pinned_pairs(link, shard.total)
+    peak = top[:, :1]
+    sums = torch.stack([(z - peak).mul_(rate).exp_().sum(1) for rate in s], 1)
+    shard.all_reduce(sums)
+    tau = canonical._root(w.log() + sums.log(), s)
+    return canonical._log_phi(top - peak - tau, w, s)
+
+
+def _rank_chunk(logits: Tensor, head: Head, k: int, options: Options) -> tuple[Tensor, Tensor]:
+    z = scores(logits, head.rows, head.scalars, options)
+    top, indices = best(z, k, options.shard)
+    if options.loss in HINGES:
+        return top, indices
+    if options.shard is not None:
+        return _sharded_log_prob(z, top, head.link, options.shard), indices
+    if options.loss in ("softmax", "softmax+"):
+        return z.log_softmax(1).gather(1, indices), indices
+    squashed = _execute.forward(SQUASH, (z, head.link), options._replace(softcap=None), False)[0]
+    values = squashed.gather(1, indices)
+    return values.log() if options.loss == "entmax" else values, indices
+
+
+def topk(head: Head, plan: Plan, k: int) -> tuple[Tensor, Tensor]:
+    """Log-probabilities (scores, for a hinge) and classes, each (N, k)."""
+    features = head.features
+    values = features.new_empty(len(features), k, dtype=accumulator(plan.dtype))
+    indices = features.new_empty(len(features), k, dtype=torch.int64)
+    if plan.chunk_rows is None:
+        # Up to four chunk-sized arrays are alive here, against two in training.
+        plan = plan._replace(chunk_rows=max(chunk_rows(head, plan) // 2, 1))
+    with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
+        head = with_plan_dtype(head, plan)
+        for which, _, logits in chunks(head, plan):
+            values[which], indices[which] = _rank_chunk(logits, head, k, plan.options)
+    return values, indices

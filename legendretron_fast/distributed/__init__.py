@@ -1,0 +1,42 @@
+"""Losses whose classes are split across the processes of a `torch.distributed` group."""
+
+from typing import TYPE_CHECKING, TypeVar
+
+from ..modules.base import MulticlassLoss
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+__all__ = ["shard_classes"]
+
+_Loss = TypeVar("_Loss", bound=MulticlassLoss)
+
+
+def shard_classes(
+    loss: _Loss,
+    across: "DeviceMesh | ProcessGroup | None" = None,
+    *,
+    local_logits: int | None = None,
+) -> _Loss:
+    """Make `loss` take logits, or a `LinearLoss` weight, that are split by class. In place.
+
+    Every rank calls this, and gets the first rank's parameters. From then on every rank calls the
+    loss with its own classes, as a DTensor or as a plain local shard, and with the same rows and
+    labels. Each gets the whole loss as a plain tensor. Call this before `fully_shard`,
+    `DistributedDataParallel` and the optimiser's constructor.
+
+    Args:
+        loss: a `CrossEntropyLoss`, `LegendreTronLoss` or `CanonicalLinkLoss`.
+        across: a one-dimensional `DeviceMesh`, which turns the loss's parameters into DTensors, or
+            a process group, which leaves them plain. None is the default group.
+        local_logits: with a process group, how many logits this rank holds, in rank order. Only
+            `LegendreTronLoss` must be told, and only if the split is not `torch.chunk`'s.
+
+    Returns:
+        `loss`. If the arguments are wrong on any rank, every rank raises.
+    """
+    from ._sharded import shard  # DTensor takes most of a second to import
+
+    shard(loss, across, local_logits)
+    return loss

@@ -1,0 +1,147 @@
+"""A sharded call's arguments as plain local tensors, checked on every rank."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .._checks import check_float, check_loss
+from .._head import paper_init
+from .._head.checks import checked
+from .._head.chunks import Head, Plan
+from .._options import Options, Shard
+from .._shapes import as_rows, class_dim
+from ._peers import Peers, Report
+
+
+def _check_mesh(peers: Peers, name: str, tensor: DTensor) -> None:
+    mesh = tensor.device_mesh
+    if mesh.ndim != 1 or mesh.mesh.tolist() != peers.ranks:
+        raise ValueError(
+            f"{name} is a DTensor on {mesh}, but the classes are sharded across ranks "
+            f"{peers.ranks} alone. Under FSDP2, make this call inside the forward of the "
+            "fully_shard module that holds the head's weight and the loss"
+        )
+
+
+def local(peers: Peers, name: str, tensor: Any, dim: int) -> Any:
+    """This rank's classes of a tensor that has them along `dim`."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    _check_mesh(peers, name, tensor)
+    if not tensor.placements[0].is_shard(dim % tensor.dim()):
+        raise ValueError(
+            f"{name} must be sharded on its class dimension, Shard({dim % tensor.dim()}); got "
+            f"{tensor.placements[0]!r}"
+        )
+    return tensor.to_local()
+
+
+def _whole(peers: Peers, name: str, tensor: Any) -> Any:
+    """A tensor of which every rank needs all."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    _check_mesh(peers, name, tensor)
+    return tensor.full_tensor()
+
+
+def _target(peers: Peers, target: Any, dim: int) -> Any:
+    if isinstance(target, Tensor) and target.is_floating_point():
+        return local(peers, "target", target, dim)
+    return _whole(peers, "target", target)
+
+
+def _own(loss: Any) -> tuple[Any, Any, Any, Any]:
+    """The class weights, and the local part of the loss's parameters."""
+    peers, (rows, scalars, link) = loss._peers, loss._learned()
+    return (
+        _whole(peers, "the loss's weight", loss.weight),
+        local(peers, "the loss's rows", rows, 2),
+        _whole(peers, "the loss's scalars", scalars),
+        _whole(peers, "the loss's link", link),
+    )
+
+
+def _total(loss: Any, name: str, sharded: Any, dim: int) -> int | None:
+    """The number of logits over all ranks, if an argument says."""
+    fixed, claims = loss._options().loss == "softmax+", {}
+    if isinstance(sharded, DTensor):
+        claims[f"the DTensor {name}"] = sharded.shape[dim]
+    if hasattr(loss, "num_classes"):
+        claims["num_classes"] = loss.num_classes - fixed
+    if loss.weight is not None:
+        claims["the class weights"] = loss.weight.numel() - fixed
+    if len(set(claims.values())) > 1:
+        raise ValueError(f"the arguments disagree about the number of logits: {claims}")
+    return next(iter(claims.values()), None)
+
+
+def _provisional(loss: Any, total: int | None) -> Options:
+    """Options good enough for the checks that come before the ranks have compared sizes."""
+    peers = loss._peers
+    shard = Shard(0, total or 1, peers.rank, peers.world, peers.all_reduce)
+    if loss.backend == "reference":
+        raise ValueError("backend 'reference' takes no shards; use 'auto', 'cpu' or 'triton'")
+    return loss._options()._replace(shard=shard)
+
+
+def _facts(loss: Any, call: str, rows: Tensor, target: Tensor | None, *others: Any) -> dict:
+    """What decides the order and the sizes of the collectives, and the labels' checksum."""
+    facts = {"the call": call, "the number of rows": len(rows), "the dtype": rows.dtype}
+    facts |= {"the device": rows.device.type, **loss._options()._asdict()}
+    if target is None:
+        return facts
+    checksum = None
+    if not target.is_floating_point():
+        position = torch.arange(1, len(target) + 1, device=target.device)
+        checksum = int((target.long() * position).sum())
+    tensors = (rows, target, *others)
+    wanted = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in tensors]
+    return facts | {
+        "the labels, which must be the same on every rank (checksums)": checksum,
+        "which tensors need gradients": wanted,
+        "whether init='paper' is due": paper_init.is_due(loss),
+    }
+
+
+def logits_call(loss: Any, input: Any, target: Any, call: str) -> tuple[Any, Options]:
+    """Local (logits, target, class weights, rows, scalars, link), and options with the shard."""
+    peers = loss._peers
+
+    def prepare() -> tuple[Any, Report]:
+        dim = class_dim(input)
+        total, own = _total(loss, "input", input, dim), _own(loss)
+        x, y = local(peers, "input", input, dim), _target(peers, target, dim)
+        check_float("input", x, x)
+        if call == "loss" and not isinstance(y, Tensor):
+            raise TypeError(f"target must be a tensor, got {type(y).__name__}")
+        rows, labels, _ = as_rows(x, y)
+        stand_in = rows.new_empty((), dtype=torch.int64).expand(len(rows))
+        if rows.shape[1]:  # the handshake has a better message for an empty shard
+            check_loss(rows, stand_in if y is None else labels, *own, _provisional(loss, total))
+        return (x, y, *own), Report(rows.shape[1], total, _facts(loss, call, rows, labels, *own))
+
+    operands, sizes = peers.agree(prepare)
+    return operands, loss._options()._replace(shard=peers.shard(sizes))
+
+
+def head_call(loss: Any, given: Head, chunk_rows: int | None, k: int | None) -> tuple[Head, Plan]:
+    """`_head.checks.checked`, for a sharded weight."""
+    peers = loss._peers
+
+    def prepare() -> tuple[Any, Report]:
+        total, weight = _total(loss, "weight", given.weight, 0), given.weight
+        weight, bias = local(peers, "weight", weight, 0), local(peers, "bias", given.bias, 0)
+        if isinstance(weight, Tensor) and weight.shape[:1] == (0,):
+            return None, Report(0, total, {})
+        features = _whole(peers, "features", given.features)
+        head = Head(features, weight, bias, _target(peers, given.target, -1), *_own(loss))
+        head, plan = checked(head, _provisional(loss, total), chunk_rows, None, k)
+        facts = _facts(loss, "LinearLoss", head.features, head.target, *head[1:3], *head[4:])
+        facts |= {"the features' width": weight.shape[1], "the logits' dtype": plan.dtype}
+        facts |= {"chunk_rows": chunk_rows, "k": k}
+        return (head, plan), Report(len(weight), total, facts)
+
+    (head, plan), sizes = peers.agree(prepare)
+    return head, plan._replace(options=plan.options._replace(shard=peers.shard(sizes)))

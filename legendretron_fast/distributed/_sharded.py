@@ -1,0 +1,151 @@
+"""The methods that a loss module takes on when its classes are sharded."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .._checks import check_count
+from .._head import paper_init, top
+from .._head.chunks import Head, Plan
+from .._options import MAX_CLASSES, NET_LOSSES
+from .._shapes import as_rows
+from ..functional._rows import row_loss
+from ..modules.base import MulticlassLoss
+from . import _calls, _state
+from ._peers import Peers, Report
+
+
+class Sharded(MulticlassLoss):
+    """Goes in front of the loss's own class, so that its state dict keeps its keys."""
+
+    _peers: Peers
+    _sizes: list[int]  # each rank's columns of the net's `rows`
+    _unsharded: Any
+
+    # The handshake reads values, which no graph can hold.
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        (x, y, weight, rows, scalars, link), options = _calls.logits_call(
+            self, input, target, "loss"
+        )
+        if paper_init.is_due(self):
+            flat, labels, _ = as_rows(x, y)
+            paper_init.initialise(self, rows, scalars, [(slice(None), flat)], labels, options)
+            return self.forward(input, target)
+        return row_loss(x, y, weight, rows, scalars, link, options)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def predict(self, input: Tensor) -> Tensor:
+        """The most probable class over all ranks, in the shape of a target."""
+        (x, _, _, rows, scalars, _), options = _calls.logits_call(self, input, None, "predict")
+        flat, _, shape = as_rows(x, None)
+        return top.best(top.scores(flat, rows, scalars, options), 1, options.shard)[1].view(shape)
+
+    @torch.compiler.disable
+    def _eagerly(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return method(*arguments)
+
+    def _prepare_head(self, head: Head, chunk_rows: int | None, k: int | None) -> tuple[Head, Plan]:
+        return _calls.head_call(self, head, chunk_rows, k)
+
+    def _refuse(self, input: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "a class-sharded loss has no prob, log_prob, net or floor_share. Use predict, "
+            "LinearLoss.topk or reduction='none', or load its checkpoint into an unsharded loss"
+        )
+
+    prob = log_prob = net = floor_share = _refuse
+
+    def _whole_shape(self, name: str, parameter: Tensor) -> tuple[int, ...]:
+        return (*parameter.shape[:2], sum(self._sizes)) if name == "rows" else parameter.shape
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw the parameters whole on the first rank, and split them. Every rank calls this."""
+        own = dict(self.named_parameters(recurse=False))
+        if not own:
+            return
+        whole = object.__new__(self._unsharded)
+        whole.__dict__.update(self.__dict__)
+        whole._parameters = copy.copy(self._parameters)
+        for name, p in own.items():
+            shape = self._whole_shape(name, p)
+            whole._parameters[name] = torch.empty(shape, dtype=p.dtype, device=p.device)
+        whole.reset_parameters()
+        for name, p in own.items():
+            drawn = self._peers.first_ranks(whole._parameters[name])
+            p.copy_(_state.fitted(drawn, name, p, self._peers, self._sizes))
+        self._pending = whole._pending
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        key = prefix + "rows"
+        if key in destination and self._peers.mesh is None and not keep_vars:
+            destination[key] = _state.described(destination[key], self._peers, self._sizes)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        for name, p in self.named_parameters(recurse=False):
+            if (key := prefix + name) in state_dict:
+                shape = self._whole_shape(name, p)
+                state_dict[key] = _state.loadable(
+                    state_dict[key], name, p, shape, self._peers, self._sizes
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+@functools.cache
+def _sharded_class(unsharded: type) -> type:
+    return type(f"Sharded{unsharded.__name__}", (Sharded, unsharded), {"_unsharded": unsharded})
+
+
+def _report(loss: Any, peers: Peers, local_logits: int | None) -> tuple[None, Report]:
+    if not (isinstance(loss, MulticlassLoss) and loss._options().loss in NET_LOSSES):
+        raise TypeError(
+            "loss must be a CrossEntropyLoss, LegendreTronLoss or CanonicalLinkLoss of "
+            f"legendretron_fast; got {type(loss).__module__}.{type(loss).__name__}"
+        )
+    if isinstance(loss, Sharded) or any(isinstance(p, DTensor) for p in loss.parameters()):
+        raise ValueError("loss is sharded already; call shard_classes once, before fully_shard")
+    if local_logits is not None:
+        check_count("local_logits", local_logits, 0, MAX_CLASSES)
+        if peers.mesh is not None:
+            raise ValueError(
+                f"local_logits={local_logits} goes with a process group: DTensors have only "
+                "torch.chunk's split. Pass mesh.get_group()"
+            )
+    rows = loss._learned()[0]
+    total = None if rows is None else rows.shape[2]
+    if local_logits is None:
+        local_logits = 1 if total is None else _state.chunk_sizes(total, peers.world)[peers.rank]
+    tensors = [*loss.named_parameters(), *loss.named_buffers()]
+    facts = {
+        "the loss": type(loss).__name__,
+        "num_classes": getattr(loss, "num_classes", None),
+        "its tensors": [(n, tuple(t.shape), t.dtype, t.device.type) for n, t in tensors],
+        "whether they were given a mesh": peers.mesh is not None,
+        "whether init='paper' is due": getattr(loss, "_pending", False),
+    }
+    return None, Report(int(local_logits), total, facts)
+
+
+def shard(loss: Any, across: object, local_logits: int | None) -> None:
+    peers = Peers(across)
+    _, sizes = peers.agree(lambda: _report(loss, peers, local_logits))
+    for name, p in list(loss.named_parameters()):
+        part = _state.part_of(peers.first_ranks(p), name, peers, sizes)
+        setattr(loss, name, nn.Parameter(part, p.requires_grad))
+    if loss.weight is not None:
+        loss.weight = peers.first_ranks(loss.weight)
+    loss.__class__ = _sharded_class(type(loss))
+    loss._peers, loss._sizes = peers, sizes
+    if hasattr(loss, "_watch"):
+        loss._watch()
