@@ -1,0 +1,75 @@
+"""The AUC-margin loss: a saddle-point objective that is a mean over single examples."""
+
+import torch
+from torch import Tensor, nn
+
+from .._options import accumulator
+from ._checks import binary_batch, check_number, check_tensor, result_dtype
+from ._state import VersionedModule
+
+
+class AUCMarginLoss(VersionedModule):
+    """The AUC-M loss of Yuan, Yan, Sonka & Yang (2021). Train it with `PESG`.
+
+    Call it as `(scores, labels)`, each of shape (N,) or (N, 1), with labels of 0 or 1 in any
+    dtype. It is minimised over the model and the class centres `a` and `b`, but maximised over
+    `alpha` ≥ 0, so an ordinary optimiser diverges on it. With positive rate ρ, positive scores p
+    and negative scores q, its value at the saddle is
+
+        ρ (1 - ρ) (var(p) + var(q) + relu(margin - mean(p) + mean(q)) ** 2).
+
+    Args:
+        margin: by how much the positives' mean should exceed the negatives'.
+        positive_rate: ρ, the share of positives in the data that batches are drawn from. Every
+            batch then gives an unbiased gradient, even one that lacks a class. None takes each
+            batch's own share; a batch that lacks a class then has a loss and gradient of 0, as
+            an empty batch always has.
+    """
+
+    def __init__(
+        self,
+        margin: float = 1.0,
+        *,
+        positive_rate: float | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.margin = margin
+        self.positive_rate = positive_rate
+        self._validate()
+        self.a = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
+        self.b = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
+        self.alpha = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def _validate(self) -> None:
+        check_number("margin", self.margin, zero=True)
+        if self.positive_rate is not None and not 0 < self.positive_rate < 1:
+            raise ValueError(
+                f"positive_rate must be None, or above 0 and below 1; got {self.positive_rate}"
+            )
+
+    def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
+        self._validate()
+        flat, positive, factor = binary_batch(scores, labels)
+        check_tensor("the loss module", self.alpha, scores)
+        s = flat.to(accumulator(flat.dtype))
+        a, b, alpha = (parameter.to(s.dtype) for parameter in (self.a, self.b, self.alpha))
+        count = max(s.shape[0], 1)
+        rho = (
+            positive.sum().to(s.dtype) / count if self.positive_rate is None else self.positive_rate
+        )
+        f = torch.where(
+            positive,
+            (1 - rho) * ((s - a).square() - 2 * alpha * s),
+            rho * ((s - b).square() + 2 * alpha * s),
+        )
+        f = f + rho * (1 - rho) * alpha * (2 * self.margin - alpha)
+        return (f.sum() / count * factor).to(result_dtype(scores))
+
+    def extra_repr(self) -> str:
+        return f"margin={self.margin}, positive_rate={self.positive_rate}"
