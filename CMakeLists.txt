@@ -31,20 +31,23 @@ if(LF_SANITIZE)
   target_link_options(lf_flags INTERFACE ${sanitizers})
 endif()
 
-# csrc/*.cpp is compiled once, and csrc/simd/*.cpp once for each instruction set.
+# csrc/*.cpp is compiled once, and csrc/simd/*.cpp once for each instruction set and precision.
 file(GLOB common CONFIGURE_DEPENDS csrc/*.cpp)
 file(GLOB kernels CONFIGURE_DEPENDS csrc/simd/*.cpp)
 nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS ${common})
 target_link_libraries(_cpu PRIVATE lf_flags)
 
 function(add_instruction_set name)
-  add_library(lf_${name} OBJECT ${kernels})
-  set_target_properties(lf_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON
-                                              CXX_VISIBILITY_PRESET hidden)
-  target_compile_definitions(lf_${name} PRIVATE LF_ISA=${name})
-  target_compile_options(lf_${name} PRIVATE ${ARGN})
-  target_link_libraries(lf_${name} PRIVATE lf_flags)
-  target_sources(_cpu PRIVATE $<TARGET_OBJECTS:lf_${name}>)
+  foreach(real float double)
+    set(target lf_${name}_${real})
+    add_library(${target} OBJECT ${kernels})
+    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON
+                                               CXX_VISIBILITY_PRESET hidden)
+    target_compile_definitions(${target} PRIVATE LF_ISA=${name} LF_REAL=${real})
+    target_compile_options(${target} PRIVATE ${ARGN})
+    target_link_libraries(${target} PRIVATE lf_flags)
+    target_sources(_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
+  endforeach()
 endfunction()
 
 # Narrowest first: of an inline function that several objects define, the linker keeps the first.

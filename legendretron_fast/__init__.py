@@ -1,19 +1,48 @@
 """Learned proper losses for PyTorch, on fused Triton and C++ kernels."""
 
-from . import autograd, functional, reference
+import importlib
+from types import ModuleType
+
+from . import autograd, distributed, functional, margin, reference
+from .margin import (
+    AUCMarginLoss,
+    ComparisonLoss,
+    CrammerSingerLoss,
+    LeeLinWahbaLoss,
+    PairwiseAUCLoss,
+    WestonWatkinsLoss,
+)
 from .modules.canonical import CanonicalLinkLoss
 from .modules.fixed import CrossEntropyLoss, EntmaxLoss, SparsemaxLoss
+from .modules.gev import GEVLoss
 from .modules.legendretron import LegendreTronLoss
+from .modules.linear import LinearLoss
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AUCMarginLoss",
     "CanonicalLinkLoss",
+    "ComparisonLoss",
+    "CrammerSingerLoss",
     "CrossEntropyLoss",
     "EntmaxLoss",
+    "GEVLoss",
+    "LeeLinWahbaLoss",
     "LegendreTronLoss",
+    "LinearLoss",
+    "PairwiseAUCLoss",
     "SparsemaxLoss",
+    "WestonWatkinsLoss",
     "autograd",
+    "distributed",
     "functional",
+    "margin",
     "reference",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "estimators":  # needs scikit-learn, so it is loaded on first use
+        return importlib.import_module(".estimators", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,6 +14,7 @@ from ._options import (
     MAX_ROWS,
     MAX_TERMS,
     MAX_UNITS,
+    MIN_XI,
     NET_LOSSES,
     Options,
     class_count,
@@ -97,6 +98,12 @@ def _device_error(name: str, tensor: Tensor, input: Tensor) -> ValueError:
 def _check_input(input: Tensor, options: Options) -> tuple[int, int]:
     check_options(options)
     check_float("input", input, input)
+    if type(input) is not Tensor and hasattr(input, "device_mesh"):
+        raise TypeError(
+            "input is a DTensor. If its classes are sharded, first call "
+            "legendretron_fast.distributed.shard_classes(loss, mesh) on the loss module; "
+            "otherwise pass input.to_local()"
+        )
     shape = input.shape
     if len(shape) != 2:
         raise ValueError(f"input must have shape (N, C), got {tuple(shape)}")
@@ -206,6 +213,47 @@ def _check_probabilities(input: Tensor, target: Tensor, options: Options) -> Non
         raise ValueError(
             f"ignore_index={options.ignore_index} has no meaning for probability targets"
         )
+
+
+def check_xi(xi: float) -> None:
+    if not xi < 1:
+        raise ValueError(
+            f"xi must be below 1, got {xi}: from 1 on the GEV distribution has no mean, so the "
+            "loss of a positive label is infinite"
+        )
+    if xi < MIN_XI:
+        raise ValueError(
+            f"xi must be at least {MIN_XI}, got {xi}: below it the loss loses accuracy"
+        )
+
+
+def check_gev(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    options: Options,
+) -> None:
+    check_options(options)
+    check_xi(options.xi)
+    check_float("input", input, input)
+    check_float("target", target, input)
+    if target.shape != input.shape:
+        raise ValueError(
+            f"target must have the shape of input, {tuple(input.shape)}; got {tuple(target.shape)}"
+        )
+    for name, tensor in (("weight", weight), ("pos_weight", pos_weight)):
+        if tensor is None:
+            continue
+        check_float(name, tensor, input)
+        sizes = zip(reversed(tensor.shape), reversed(input.shape), strict=False)
+        if tensor.dim() > input.dim() or any(own != 1 and own != full for own, full in sizes):
+            raise ValueError(
+                f"{name} must broadcast to the shape of input, {tuple(input.shape)}; "
+                f"got {tuple(tensor.shape)}"
+            )
+        if tensor.requires_grad:
+            raise ValueError(f"{name} requires a gradient, but weights get none: detach it")
 
 
 def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._checks import check_loss, check_net, check_squash
+from ._checks import check_gev, check_loss, check_net, check_squash
 from ._options import accumulator
 
 Operands = tuple[Any, ...]
@@ -40,6 +40,20 @@ def _conform_map(input: Tensor, *parameters: Tensor | None) -> Operands:
     return _by_row(input), *[_packed(p, dtype) for p in parameters]
 
 
+def _cycle(weight: Tensor | None, input: Tensor) -> Tensor | None:
+    """The weights as a vector that repeats along the flattened input."""
+    if weight is None:
+        return None
+    while weight.dim() and weight.shape[0] == 1:
+        weight = weight[0]
+    weight = weight.expand(input.shape[input.dim() - weight.dim() :])
+    return weight.to(accumulator(input.dtype)).contiguous().view(-1)
+
+
+def _conform_gev(input: Tensor, target: Tensor, *weights: Tensor | None) -> Operands:
+    return input.contiguous(), target.contiguous(), *[_cycle(w, input) for w in weights]
+
+
 LOSS = Operation(
     "loss",
     "Tensor input, Tensor target, Tensor? weight, Tensor? rows, Tensor? scalars, Tensor? link",
@@ -48,5 +62,11 @@ LOSS = Operation(
 )
 NET = Operation("net", "Tensor input, Tensor rows, Tensor scalars", check_net, _conform_map)
 SQUASH = Operation("squash", "Tensor input, Tensor? link", check_squash, _conform_map)
+GEV = Operation(
+    "gev",
+    "Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight",
+    check_gev,
+    _conform_gev,
+)
 
-OPERATIONS = (LOSS, NET, SQUASH)
+OPERATIONS = (LOSS, NET, SQUASH, GEV)

@@ -15,6 +15,7 @@ MAX_UNITS = 128  # blocks * width * depth
 MAX_TERMS = 8
 MAX_CLASSES = 2**24  # every class index is then exact in float32
 MAX_ROWS = 2**31 - 1
+MIN_XI = -4
 
 
 class Shard(NamedTuple):

@@ -32,9 +32,8 @@ def as_rows(input: Tensor, target: Target) -> tuple[Tensor, Target, torch.Size]:
     if not target.is_floating_point():
         if target.shape == shape or (input.dim() == 1 and target.shape == (1,)):
             return rows, target.reshape(-1), shape
-    elif target.dim() == input.dim():
-        if (*target.shape[:dim], *target.shape[dim + 1 :]) == shape:
-            return rows, _flatten(target, dim), shape
+    elif target.dim() == input.dim() and (*target.shape[:dim], *target.shape[dim + 1 :]) == shape:
+        return rows, _flatten(target, dim), shape
     raise target_error(input, target, shape)
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from . import _custom_ops, _execute
 from ._backends import reference, wants_reference
-from ._operations import LOSS, NET, SQUASH, Operands, Operation
+from ._operations import GEV, LOSS, NET, SQUASH, Operands, Operation
 from ._options import Options
 
-__all__ = ["FusedLoss", "FusedNet", "FusedSquash", "Options"]
+__all__ = ["FusedGEV", "FusedLoss", "FusedNet", "FusedSquash", "Options"]
 
 _Gradients = tuple[Tensor | None, ...]
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -98,7 +98,31 @@ class FusedSquash(torch.autograd.Function):
         return _backward(ctx, SQUASH, grad)
 
 
-_FUNCTIONS: dict[str, Any] = {"loss": FusedLoss, "net": FusedNet, "squash": FusedSquash}
+class FusedGEV(torch.autograd.Function):
+    """`apply(input, target, weight, pos_weight, options)`: the GEV loss, on input of any shape."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        pos_weight: Tensor | None,
+        options: Options,
+    ) -> Tensor:
+        return _forward(ctx, GEV, (input, target, weight, pos_weight), options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> _Gradients:  # type: ignore[override]
+        return _backward(ctx, GEV, grad)
+
+
+_FUNCTIONS: dict[str, Any] = {
+    "loss": FusedLoss,
+    "net": FusedNet,
+    "squash": FusedSquash,
+    "gev": FusedGEV,
+}
 
 
 def _needs_reference(input: Tensor, options: Options) -> bool:

@@ -7,7 +7,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-from support import Backend, available  # noqa: E402
+from support import Backend, available
 
 
 def _backend(name):

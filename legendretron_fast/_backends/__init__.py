@@ -16,6 +16,8 @@ Operands arrive checked. `input` is (N, K) with unit column stride and any row s
 probability target, which may have any float dtype. Labels are contiguous int64. Class weights,
 `rows`, `scalars` and `link` are contiguous, in the accumulator's dtype, or None. `grad` has the
 result's shape, any float dtype and any strides. No backend writes to an operand, `grad` or `saved`.
+For `gev`, `input` and `target` are contiguous and of one shape, and element i of them, flattened,
+has weight `weight[i % len(weight)]`; `pos_weight` likewise.
 
 The result is contiguous, in `options.out_dtype or input.dtype`. `saved` is a flat, wholly written
 tensor in the accumulator's dtype, of O(N · R) entries that only the same backend reads. Without

@@ -149,3 +149,37 @@ def squash_backward(
     grads = _gradients((input, link), needs)
     _launch(native.squash_backward, options, input, link, saved, _by_row(grad), *grads)
     return grads
+
+
+def gev_saved_size(*_: object) -> int:
+    return 0
+
+
+def gev_forward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    options: Options,
+    differentiable: bool,
+) -> tuple[Tensor, Tensor]:
+    shape = input.shape if options.reduction == "none" else ()
+    loss = _empty(input, shape, options.out_dtype or input.dtype)
+    _launch(native.gev_forward, options, input, target, weight, pos_weight, loss)
+    return loss, _empty(input, 0, accumulator(input.dtype))
+
+
+def gev_backward(
+    grad: Tensor,
+    saved: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    options: Options,
+    needs: Sequence[bool],
+) -> _Gradients:
+    operands = input, target, weight, pos_weight
+    grads = _gradients(operands, needs)
+    _launch(native.gev_backward, options, *operands, grad.contiguous(), *grads[:2])
+    return grads

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from .._checks import check_labels
 from .._options import Options, accumulator, class_count
-from ..reference import pipeline
+from ..reference import gev, pipeline
 
 _TWINS: dict[str, Callable[..., Tensor]] = {
     "loss": pipeline.loss,
     "net": pipeline.net,
     "squash": pipeline.squash,
+    "gev": gev.twin,
 }
 
 

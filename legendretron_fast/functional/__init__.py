@@ -1,6 +1,7 @@
 """Stateless forms of the losses and their prediction maps."""
 
 from .cross_entropy import cross_entropy
+from .gev import gev_loss, gev_prob
 from .learned import canonical_link_loss, canonical_log_prob, legendretron_loss, monotone_net
 from .sparse import entmax, entmax_loss, sparsemax, sparsemax_loss
 
@@ -10,6 +11,8 @@ __all__ = [
     "cross_entropy",
     "entmax",
     "entmax_loss",
+    "gev_loss",
+    "gev_prob",
     "legendretron_loss",
     "monotone_net",
     "sparsemax",

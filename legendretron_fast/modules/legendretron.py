@@ -118,6 +118,7 @@ class LegendreTronLoss(LearnedLoss):
     def _observe(self, input: Tensor, target: Tensor) -> None:
         if not (self._pending and self.training and torch.is_grad_enabled()):
             return
+        net_init.check_can_start(self)
         x, target, _ = as_rows(input, target)
         options = self._options()
         check_loss(x, target, self.weight, *self._learned(), options)

@@ -48,6 +48,14 @@ def init_identity(rows: Tensor, scalars: Tensor, width: int, centered: bool) -> 
         rows[j, -1] = -monotone_net(origin, *block, width=width, centered=centered)[0] / gain
 
 
+def check_can_start(loss: torch.nn.Module) -> None:
+    if getattr(loss, "_is_fsdp_managed_module", False):
+        raise RuntimeError(
+            "init='paper' cannot start under FSDP2, which would discard the result; take the loss "
+            "of one training batch before calling fully_shard, or use init='identity'"
+        )
+
+
 def _moments(values: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
     """−mean and −log(std) over the counted rows of every process."""
 

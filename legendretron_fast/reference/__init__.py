@@ -6,6 +6,7 @@ this code when it is given `backend="reference"`.
 
 from .canonical import canonical_log_prob
 from .fenchel_young import FenchelYoungLoss
+from .gev import gev_canonical_loss, gev_likelihood_loss, gev_loss
 from .net import monotone_net
 from .pipeline import loss
 from .potential import potential_net
@@ -16,6 +17,9 @@ __all__ = [
     "FenchelYoungLoss",
     "canonical_log_prob",
     "entmax",
+    "gev_canonical_loss",
+    "gev_likelihood_loss",
+    "gev_loss",
     "log_softmax_plus",
     "loss",
     "monotone_net",

@@ -8,7 +8,7 @@ from .._options import HINGES, Options
 from . import canonical, softmax, sparse
 from .hinge import hinge_losses
 from .net import monotone_net
-from .targets import expected, reduce, target_mass
+from .targets import reduce, target_mass
 
 
 def net(input: Tensor, rows: Tensor | None, scalars: Tensor | None, options: Options) -> Tensor:
@@ -52,7 +52,9 @@ def _spread_losses(
     """Row losses when the target's mass is spread over the classes."""
     by_class = _class_losses(z, link, options)
     mass = target_mass(target, weight, options.label_smoothing, by_class)
-    losses = expected(by_class, mass)
+    absent = (by_class == torch.inf) & (mass == 0)  # masked, and no part of the target
+    mass = mass.masked_fill(absent, 0.0)
+    losses = (mass * by_class.masked_fill(absent, 0.0)).sum(-1)
     if options.loss == "entmax":
         losses = losses - sparse.target_entropy(mass, options.alpha)
     return losses

@@ -17,11 +17,6 @@ def target_mass(target: Tensor, weight: Tensor | None, smoothing: float, like: T
     return mass if weight is None else mass * weight
 
 
-def expected(losses: Tensor, mass: Tensor) -> Tensor:
-    """Σ_k m_k ℓ_k, in which a masked class without mass counts for nothing."""
-    return (mass * losses.masked_fill((losses == torch.inf) & (mass == 0), 0.0)).sum(-1)
-
-
 def reduce(losses: Tensor, count: Tensor | int, reduction: str) -> Tensor:
     if reduction == "none":
         return losses

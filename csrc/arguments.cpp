@@ -1,0 +1,182 @@
+#include "arguments.h"
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace nb = nanobind;
+
+namespace lf {
+namespace {
+
+// Positions in legendretron_fast._options.Options and Shard.
+constexpr int kLoss = 0, kReduction = 1, kIgnoreIndex = 2, kSmoothing = 3, kZLoss = 4, kSoftcap = 5,
+              kWidth = 7, kObjective = 8, kPinned = 9, kAlpha = 10, kXi = 11, kShard = 13,
+              kOptionCount = 14;
+constexpr int kOffset = 0, kTotal = 1, kRank = 2, kWorld = 3;
+
+std::string_view text(nb::handle value) { return nb::cast<const char*>(value); }
+
+Loss loss_named(std::string_view name) {
+  if (name == "softmax" || name == "softmax+") return Loss::kSoftmax;
+  if (name == "canonical") return Loss::kCanonical;
+  if (name == "entmax") return Loss::kEntmax;
+  if (name == "weston_watkins") return Loss::kWestonWatkins;
+  if (name == "crammer_singer") return Loss::kCrammerSinger;
+  require(name == "lee_lin_wahba", "options.loss");
+  return Loss::kLeeLinWahba;
+}
+
+Dtype dtype_of(const Array& array, const char* name) {
+  using Code = nb::dlpack::dtype_code;
+  const auto type = array.dtype();
+  if (type.code == static_cast<int>(Code::Bfloat) && type.bits == 16) return Dtype::kBfloat16;
+  require(type.code == static_cast<int>(Code::Float) && type.bits >= 16 && type.bits <= 64, name);
+  return type.bits == 32 ? Dtype::kFloat32 : type.bits == 64 ? Dtype::kFloat64 : Dtype::kFloat16;
+}
+
+void all_reduce(void* exchange, void* data, Index count, Dtype dtype) {
+  const nb::gil_scoped_acquire gil;
+  const std::size_t shape[] = {static_cast<std::size_t>(count)};
+  const auto type = dtype == Dtype::kFloat64 ? nb::dtype<double>() : nb::dtype<float>();
+  nb::ndarray<nb::numpy> view(data, 1, shape, nb::handle(), nullptr, type);
+  nb::handle(static_cast<PyObject*>(exchange))(view.cast(nb::rv_policy::reference));
+}
+
+// Contiguous, and in the dtype that the arithmetic is done in.
+Matrix as_packed(const Call& call, const Array& array, Index rows, Index cols, const char* name) {
+  if (!array.is_valid()) return {};
+  Matrix matrix = as_flat(array, name);
+  const Dtype real = call.input.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
+  require(matrix.cols == rows * cols && matrix.dtype == real, name);
+  matrix.rows = rows;
+  matrix.cols = matrix.stride = cols;
+  return matrix;
+}
+
+}  // namespace
+
+void require(bool condition, const char* name) {
+  if (!condition) {
+    throw std::invalid_argument(std::string(name) + " does not fit the kernel's other arguments");
+  }
+}
+
+Call read_options(const nb::tuple& options, int threads, nb::handle exchange) {
+  require(options.size() == kOptionCount && threads > 0, "options");
+  Call call;
+  const auto loss = text(options[kLoss]), reduction = text(options[kReduction]);
+  call.loss = loss_named(loss);
+  call.plus = loss == "softmax+";
+  call.reduction = reduction == "mean"  ? Reduction::kMean
+                   : reduction == "sum" ? Reduction::kSum
+                                        : Reduction::kNone;
+  call.ignore_index = nb::cast<Index>(options[kIgnoreIndex]);
+  call.smoothing = nb::cast<double>(options[kSmoothing]);
+  call.z_loss = nb::cast<double>(options[kZLoss]);
+  call.softcap = options[kSoftcap].is_none() ? 0 : nb::cast<double>(options[kSoftcap]);
+  call.width = nb::cast<int>(options[kWidth]);
+  call.fenchel_young = text(options[kObjective]) == "fenchel_young";
+  call.pinned = nb::cast<bool>(options[kPinned]);
+  call.alpha = nb::cast<double>(options[kAlpha]);
+  call.xi = nb::cast<double>(options[kXi]);
+  call.threads = threads;
+  if (!exchange.is_none()) {
+    const nb::object shard = options[kShard];
+    call.shard = {nb::cast<Index>(shard[kOffset]), nb::cast<Index>(shard[kTotal]),
+                  nb::cast<int>(shard[kRank]), nb::cast<int>(shard[kWorld]),
+                  all_reduce, exchange.ptr()};
+    const bool mergeable = call.loss == Loss::kSoftmax || call.loss == Loss::kCanonical;
+    require(mergeable && call.shard.rank >= 0 && call.shard.rank < call.shard.world, "shard");
+  }
+  return call;
+}
+
+Matrix as_flat(const Array& array, const char* name) {
+  if (!array.is_valid()) return {};
+  Index size = 1;
+  for (std::size_t i = array.ndim(); i-- > 0;) {
+    require(array.shape(i) == 1 || array.stride(i) == size || array.size() == 0, name);
+    size *= array.shape(i);
+  }
+  require(array.data() || size == 0, name);
+  return {array.data(), dtype_of(array, name), 1, size, size, true};
+}
+
+Matrix as_matrix(const Array& array, Index rows, Index cols, const char* name) {
+  if (!array.is_valid()) return {};
+  require(array.ndim() == 2 && Index(array.shape(0)) == rows && Index(array.shape(1)) == cols, name);
+  require(rows == 0 || (array.data() && (cols == 1 || array.stride(1) == 1)), name);
+  return {array.data(), dtype_of(array, name), rows, cols, array.stride(0), true};
+}
+
+Matrix as_losses(const Call& call, const Array& array, Index count) {
+  const bool reduced = call.reduction != Reduction::kNone;
+  require(array.is_valid() && array.ndim() == (reduced ? 0 : 1), "loss");
+  require(reduced || Index(array.shape(0)) == count, "loss");
+  require(array.data() || array.size() == 0, "loss");
+  return {array.data(), dtype_of(array, "loss"), count, 1, reduced ? 0 : array.stride(0), true};
+}
+
+void read_input(Call& call, const Array& input) {
+  require(input.is_valid() && input.ndim() == 2 && input.shape(1) > 0, "input");
+  call.input = as_matrix(input, input.shape(0), input.shape(1), "input");
+  Shard& shard = call.shard;
+  if (!shard.all_reduce) shard.total = call.input.cols;
+  require(shard.offset >= 0 && shard.offset + call.input.cols <= shard.total, "shard");
+  require(shard.rank < shard.world - 1 || shard.offset + call.input.cols == shard.total, "shard");
+}
+
+void read_target(Call& call, const Array& target, const Array& weight) {
+  const Index n = call.input.rows;
+  require(target.is_valid(), "target");
+  if (target.dtype() == nb::dtype<Index>()) {
+    require(target.ndim() == 1 && Index(target.shape(0)) == n, "target");
+    require(n == 0 || (target.data() && (n == 1 || target.stride(0) == 1)), "target");
+    call.labels = static_cast<const Index*>(target.data());
+  } else {
+    const bool fixed = call.plus && call.shard.rank == call.shard.world - 1;
+    call.target = as_matrix(target, n, call.input.cols + fixed, "target");
+  }
+  const bool hinge = call.loss >= Loss::kWestonWatkins;
+  require(!hinge || (!call.target && call.smoothing == 0), "target");
+  call.weight = as_packed(call, weight, 1, call.shard.total + call.plus, "weight");
+}
+
+void read_parameters(Call& call, const Array& rows, const Array& scalars, const Array& link,
+                     const Array& saved) {
+  if (rows.is_valid()) {
+    const Index width = call.width;
+    require(rows.ndim() == 3 && width >= 2 && width % 2 == 0 && scalars.is_valid(), "rows");
+    const Index blocks = rows.shape(0), depth = (Index(rows.shape(1)) - 1) / width;
+    require(blocks > 0 && depth > 0 && blocks * width * depth <= kMaxUnits, "rows");
+    require(call.loss == Loss::kSoftmax || call.loss == Loss::kCanonical, "rows");
+    call.blocks = blocks;
+    call.depth = depth;
+    call.rows = as_packed(call, rows, blocks * (width * depth + 1), call.input.cols, "rows");
+    const Index count = 3 + width + width * depth + (depth - 1) * (width / 2) * (3 + width);
+    call.scalars = as_packed(call, scalars, blocks, count, "scalars");
+  }
+  if (link.is_valid()) {
+    const Index terms = link.size() / 2 + call.pinned;
+    require(call.loss == Loss::kCanonical && terms >= 1 && terms <= kMaxTerms, "link");
+    call.link = as_packed(call, link, 2, link.size() / 2, "link");
+  }
+  const SavedLayout layout = saved_layout(call);
+  require(saved.is_valid(), "saved");
+  const Index size = layout.fixed() + layout.per_row() * call.input.rows;
+  call.saved = as_packed(call, saved, 1, size, "saved");
+}
+
+void read_gradients(Call& call, const Array& d_input, const Array& d_target, const Array& d_rows,
+                    const Array& d_scalars, const Array& d_link) {
+  require(call.target || !d_target.is_valid(), "d_target");
+  require(call.link || !d_link.is_valid(), "d_link");
+  call.d_input = as_matrix(d_input, call.input.rows, call.input.cols, "d_input");
+  call.d_target = as_matrix(d_target, call.target.rows, call.target.cols, "d_target");
+  call.d_rows = as_packed(call, d_rows, call.rows.rows, call.rows.cols, "d_rows");
+  call.d_scalars = as_packed(call, d_scalars, call.scalars.rows, call.scalars.cols, "d_scalars");
+  call.d_link = as_packed(call, d_link, 2, call.link.cols, "d_link");
+}
+
+}  // namespace lf

@@ -1,0 +1,79 @@
+// One call of a kernel, as plain data. The meanings are those of legendretron_fast/_backends.
+#pragma once
+
+#include <cstdint>
+
+namespace lf {
+
+using Index = std::int64_t;
+
+constexpr int kMaxUnits = 128;
+constexpr int kMaxTerms = 8;
+
+enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16 };
+
+// Rows of adjacent elements, `stride` elements apart. An absent tensor is false.
+struct Matrix {
+  void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  Index rows = 0, cols = 0, stride = 0;
+  bool present = false;
+
+  constexpr explicit operator bool() const { return present; }
+};
+
+enum class Loss { kSoftmax, kCanonical, kEntmax, kWestonWatkins, kCrammerSinger, kLeeLinWahba };
+enum class Reduction { kMean, kSum, kNone };
+
+struct Shard {
+  Index offset = 0, total = 0;
+  int rank = 0, world = 1;
+  void (*all_reduce)(void* context, void* data, Index count, Dtype) = nullptr;
+  void* context = nullptr;
+};
+
+struct Call {
+  Loss loss = Loss::kSoftmax;
+  Reduction reduction = Reduction::kMean;
+  bool plus = false;  // softmax+: a last class with z = 0, and no centring
+  bool fenchel_young = false, pinned = false, differentiable = false;
+  Index ignore_index = -100;
+  double smoothing = 0, z_loss = 0, alpha = 1.5, xi = 0;
+  double softcap = 0;  // 0 is off
+  int blocks = 0, width = 0, depth = 0, threads = 1;
+  Shard shard;
+
+  const Index* labels = nullptr;  // when `target` is absent
+  Matrix input, target, weight, pos_weight, rows, scalars, link, saved, result;
+  Matrix grad, d_input, d_target, d_rows, d_scalars, d_link;
+};
+
+enum class Operation {
+  kLossForward,
+  kLossBackward,
+  kNetForward,
+  kNetBackward,
+  kSquashForward,
+  kSquashBackward,
+  kGevForward,
+  kGevBackward,
+};
+
+// The sizes of what a forward pass keeps. `saved` holds the means and the Gram matrix, and then
+// one array after another with an entry for each row: the loss's state, u, c and the pull.
+struct SavedLayout {
+  Index units, gram_rows, state;  // the first two are padded to the products' tile
+
+  constexpr SavedLayout(Index blocks, Index net_units, Index terms)
+      : units((net_units + 3) / 4 * 4),
+        gram_rows(units + (blocks + 3) / 4 * 4),
+        state(8 + 4 * terms) {}
+  constexpr Index fixed() const { return units + gram_rows * units; }
+  constexpr Index per_row() const { return state + 3 * units; }
+};
+
+constexpr SavedLayout saved_layout(const Call& call) {
+  return {call.blocks, call.blocks * call.width * call.depth, call.link ? call.link.cols + 1 : 0};
+}
+
+}  // namespace lf

@@ -1,0 +1,100 @@
+// Vector exp, log and their relatives. Errors are relative, in units of the type's epsilon, and
+// tests/test_cpu_kernels.py holds each function to its figure. All of them carry NaN through.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace lf::LF_TARGET {
+
+LF_INLINE Real exp(Real x) { return kSingle ? __builtin_expf(x) : __builtin_exp(x); }
+LF_INLINE Real log(Real x) { return kSingle ? __builtin_logf(x) : __builtin_log(x); }
+
+namespace detail {
+
+constexpr int kMantissa = kSingle ? 23 : 52;
+constexpr int kBias = kSingle ? 127 : 1023;
+// ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
+constexpr Real kLn2High = kSingle ? 0.693359375 : 0.6931471803691238;
+constexpr Real kLn2Low = kSingle ? -2.1219444005469057e-4 : 1.9082149292705877e-10;
+// Adding this to a small number leaves its nearest integer in the low bits.
+constexpr Real kRounder = Real(1.5) * (Word{1} << kMantissa);
+
+constexpr double inverse_factorial(int n) { return n < 2 ? 1 : inverse_factorial(n - 1) / n; }
+
+// exp(x) = scale · (1 + r · series), with |r| ≤ ln 2 / 2.
+struct Reduced {
+  Vec scale, r, series;
+};
+
+template <int kTerm, int kLast>
+LF_INLINE Vec exp_series(Vec r) {
+  constexpr Real kCoefficient = inverse_factorial(kTerm);
+  if constexpr (kTerm == kLast) {
+    return splat(kCoefficient);
+  } else {
+    return exp_series<kTerm + 1, kLast>(r) * r + kCoefficient;
+  }
+}
+
+LF_INLINE Reduced reduce(Vec x) {
+  // At this floor the biased exponent is 0, so the scale is exactly 0.
+  x = max(splat(kSingle ? -88 : -709), x);
+  const Vec biased = x * Real(1.4426950408889634) + (kRounder + kBias);
+  const Vec n = biased - (kRounder + kBias);
+  const Vec r = (x - n * kLn2High) - n * kLn2Low;
+  return {Vec(Bits(biased) << kMantissa), r, exp_series<1, kSingle ? 7 : 13>(r)};
+}
+
+}  // namespace detail
+
+// For x up to 88 (709 in float64), error 1.5. Results that would be subnormal may be 0.
+LF_INLINE Vec exp(Vec x) {
+  const auto [scale, r, series] = detail::reduce(x);
+  return scale * (series * r + 1);
+}
+
+// exp(x) − 1 over the same range, error 3.
+LF_INLINE Vec expm1(Vec x) {
+  const auto [scale, r, series] = detail::reduce(x);
+  return scale * (series * r) + (scale - 1);
+}
+
+// For positive, normal, finite x, error 2.
+LF_INLINE Vec log(Vec x) {
+  using namespace detail;
+  // x = 2^n · m with m in [√½, √2), and log m = 2 atanh((m − 1) / (m + 1)).
+  const Bits low = Bits(splat(0.7071067811865476)), one = Bits(splat(1));
+  const Bits shifted = Bits(x) + (one - low);
+  const Vec m = Vec((shifted & ((Word{1} << kMantissa) - 1)) + low);
+  const Vec n = Vec((shifted >> kMantissa) + Bits(splat(kRounder))) - (kRounder + kBias);
+  const Vec s = (m - 1) / (m + 1), square = s * s;
+  Vec series = {};
+  LF_UNROLL for (int k = kSingle ? 4 : 10; k > 0; --k) {
+    series = (series + Real(2.0 / (2 * k + 1))) * square;
+  }
+  return n * kLn2High + ((s + s) + (s * series + n * kLn2Low)) + (x - x);
+}
+
+// log(1 + x) for finite x > −1, error 3.
+LF_INLINE Vec log1p(Vec x) {
+  const Vec u = 1 + x;
+  return log(u) + (x - (u - 1)) / u;
+}
+
+// For every x, error 3.
+LF_INLINE Vec tanh(Vec x) {
+  const Vec e = expm1(-2 * abs(x)), magnitude = -e / (2 + e);
+  return x < 0 ? -magnitude : magnitude;
+}
+
+// For every finite t, error 3 each.
+struct Activation {
+  Vec softplus, sigmoid, slope;  // the last is the sigmoid's derivative
+};
+
+LF_INLINE Activation activate(Vec t) {
+  const Vec e = exp(-abs(t)), inverse = 1 / (1 + e);
+  return {max(Vec{}, t) + log1p(e), t < 0 ? e * inverse : inverse, e * inverse * inverse};
+}
+
+}  // namespace lf::LF_TARGET

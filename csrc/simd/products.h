@@ -1,0 +1,98 @@
+// The thin matrix products, as register-tiled micro-kernels. Row counts are multiples of kTile.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace lf::LF_TARGET {
+
+constexpr int kTile = 4;
+constexpr int kTileVectors = kRegisters / 8;  // half the registers accumulate
+
+// Classes in a block, and rows in a tile. Tuned so that a tile of x and z, and a block of the
+// net's rows at R = 16, stay near a 32 to 48 KiB first-level cache.
+#ifndef LF_BLOCK
+#define LF_BLOCK 256
+#endif
+#ifndef LF_ROWS
+#define LF_ROWS 8
+#endif
+constexpr Index kBlock = LF_BLOCK;
+constexpr int kTileRows = LF_ROWS;
+// The row stride of every such array. The extra line keeps a column out of a single cache set.
+constexpr Index kPitch = kBlock + 64 / sizeof(Real);
+
+// out[i][j] += ⟨a[i], b[j]⟩ for i < rows and j < units. `rows` need not be a multiple of kTile,
+// but `a` must be readable up to one.
+inline void add_dots(const Real* a, int rows, const Real* b, Index units, Index padded, Real* out) {
+  constexpr int kCount = kTile * kTileVectors;
+  for (int i0 = 0; i0 < rows; i0 += kTile) {
+    for (Index j0 = 0; j0 < units; j0 += kTileVectors) {
+      Vec sums[kCount] = {};
+      const Real *left = a + i0 * kPitch, *right = b + j0 * kPitch;
+      for (Index k = 0; k < padded; k += kLanes) {
+        Vec column[kTileVectors];
+        LF_UNROLL for (int j = 0; j < kTileVectors; ++j) column[j] = load(right + j * kPitch + k);
+        LF_UNROLL for (int i = 0; i < kTile; ++i) {
+          const Vec row = in_register(load(left + i * kPitch + k));
+          LF_UNROLL for (int j = 0; j < kTileVectors; ++j) {
+            sums[i * kTileVectors + j] += row * column[j];
+          }
+        }
+      }
+      Real dots[kCount];
+      LF_UNROLL for (int n = 0; n < kCount; n += kLanes) store(dots + n, sum_each(sums + n));
+      LF_UNROLL for (int i = 0; i < kTile; ++i) {
+        if (i0 + i >= rows) break;
+        Real* to = out + (i0 + i) * units + j0;
+        LF_UNROLL for (int j = 0; j < kTileVectors; ++j) to[j] += dots[i * kTileVectors + j];
+      }
+    }
+  }
+}
+
+// The small matrix of a product: entry (i, k) is data[i * row_step + k * depth_step].
+struct Coefficients {
+  const Real* data;
+  Index row_step, depth_step, depth;
+};
+
+namespace detail {
+
+template <int kVectors, class Finish>
+LF_INLINE void combine_tile(Coefficients a, const Real* b, Index i0, Index col, Finish finish) {
+  Vec sums[kTile][kVectors] = {};
+  const Real *left = a.data + i0 * a.row_step, *right = b + col;
+  for (Index k = 0; k < a.depth; ++k, left += a.depth_step, right += kPitch) {
+    Vec row[kVectors];
+    LF_UNROLL for (int j = 0; j < kVectors; ++j) row[j] = load(right + j * kLanes);
+    LF_UNROLL for (int i = 0; i < kTile; ++i) {
+      const Vec factor = splat(left[i * a.row_step]);
+      LF_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * row[j];
+    }
+  }
+  LF_UNROLL for (int i = 0; i < kTile; ++i) {
+    LF_UNROLL for (int j = 0; j < kVectors; ++j) {
+      finish((i0 + i) * kPitch + col + j * kLanes, col + j * kLanes, sums[i][j]);
+    }
+  }
+}
+
+}  // namespace detail
+
+// Forms Σ_k a(i, k) · b[k] for each i < rows, and hands each vector of it to
+// finish(offset in a tile, column, vector).
+template <class Finish>
+inline void combine(Coefficients a, Index rows, const Real* b, Index padded, Finish finish) {
+  constexpr Index kPanel = kTileVectors * kLanes;
+  Index col = 0;
+  for (; col + kPanel <= padded; col += kPanel) {
+    for (Index i = 0; i < rows; i += kTile) {
+      detail::combine_tile<kTileVectors>(a, b, i, col, finish);
+    }
+  }
+  for (; col < padded; col += kLanes) {
+    for (Index i = 0; i < rows; i += kTile) detail::combine_tile<1>(a, b, i, col, finish);
+  }
+}
+
+}  // namespace lf::LF_TARGET

@@ -1,0 +1,53 @@
+// What a loss supplies to the row pipeline. It sees a row as spans of z, and keeps what it learns
+// in a few numbers of state.
+//
+//     scan each span → merge the parts → solve → (rescan each span) → finish → gradient
+#pragma once
+
+#include "simd/math.h"
+
+namespace lf::LF_TARGET {
+
+// Whether the target's mass lies on more classes than a plain label's.
+inline bool is_spread(const Call& call) { return call.target || call.smoothing != 0; }
+
+struct Span {
+  Real* z;           // padded with −inf
+  const Real* mass;  // the target's mass on each class, padded with 0; null under a plain label
+  Index padded;
+  Index label;  // the plain label's position in the span, or −1
+};
+
+// The first fields of every loss's state.
+struct RowState {
+  Real top;   // the largest z so far
+  Real own;   // z at the plain label, which the pipeline fills in
+  Real mass;  // the target's total mass; the pipeline fills it in under a plain label
+};
+
+class RowLoss {
+ public:
+  virtual ~RowLoss() = default;
+
+  // Takes in a span, and may overwrite its z. State starts as zeros, with `top` the lowest Real.
+  virtual void scan(RowState& state, const Span& span) const = 0;
+  // Takes in another part of the row, apart from `own`.
+  virtual void merge(RowState&, const RowState&) const {}
+  // Finds the row's normaliser.
+  virtual void solve(RowState&) const {}
+  // Under a spread target, adds `rescan_sums` sums that need the normaliser.
+  virtual void rescan(const RowState&, const Span&, Real*) const {}
+  // Returns the loss. `sums` are the rescan's, or null.
+  virtual Real finish(RowState& state, const Real* sums) const = 0;
+  // Writes scale · ∂loss/∂z, which is 0 in the padding. `out` may be the span's z.
+  virtual void gradient(const RowState& state, const Span& span, Real scale, Real* out) const = 0;
+  // Writes ∂loss/∂mass.
+  virtual void mass_gradient(const RowState&, const Span&, Real*) const {}
+  // Writes the prediction map's value.
+  virtual void squash(const RowState&, const Span&, Real*) const {}
+
+  bool whole_rows = false;  // whether a span must be the whole row
+  int rescan_sums = 0;
+};
+
+}  // namespace lf::LF_TARGET

@@ -1,0 +1,106 @@
+// Cross-entropy, by the online logsumexp. The maximum and the log-sum are never added, so a large
+// common offset costs no accuracy.
+#pragma once
+
+#include "simd/row_loss.h"
+
+namespace lf::LF_TARGET {
+
+class Softmax final : public RowLoss {
+ public:
+  explicit Softmax(const Call& call) : z_loss_(call.z_loss), spread_(is_spread(call)) {}
+
+  // Leaves exp(z − top) in the span.
+  void scan(RowState& state, const Span& span) const override {
+    State& s = static_cast<State&>(state);
+    Real* const z = span.z;
+    raise(s, largest(z, span.padded, s.top));
+    const Real top = s.top;
+    if (const Real* mass = span.mass) {
+      double sums[2];
+      accumulate(span.padded, sums, [=](Index i, Vec* sum) {
+        const Vec m = load(mass + i), gap = top - load(z + i);
+        sum[0] += m;
+        sum[1] += m == 0 ? Vec{} : m * gap;
+      });
+      s.mass += sums[0];
+      s.gap += sums[1];
+    }
+    double total[1];
+    accumulate(span.padded, total, [=](Index i, Vec* sum) {
+      const Vec e = exp(load(z + i) - top);
+      store(z + i, e);
+      sum[0] += e;
+    });
+    s.sum += total[0];
+  }
+
+  void merge(RowState& state, const RowState& part) const override {
+    State &s = static_cast<State&>(state), other = static_cast<const State&>(part);
+    raise(s, max(s.top, other.top));
+    raise(other, s.top);
+    s.sum += other.sum;
+    s.gap += other.gap;
+    s.mass += other.mass;
+  }
+
+  Real finish(RowState& state, const Real*) const override {
+    State& s = static_cast<State&>(state);
+    s.log_sum = log(s.sum);
+    const Real normaliser = s.top + s.log_sum;
+    s.factor = s.mass * (z_loss_ == 0 ? 1 : 1 + 2 * z_loss_ * normaliser) / s.sum;
+    return s.mass * base(s) + (spread_ ? s.gap : s.mass * (s.top - s.own));
+  }
+
+  void gradient(const RowState& state, const Span& span, Real scale, Real* out) const override {
+    const State& s = static_cast<const State&>(state);
+    const Real *const z = span.z, *const mass = span.mass;
+    const Real top = s.top, factor = scale * s.factor;
+    const Index padded = span.padded;
+    if (mass) {
+      for (Index i = 0; i < padded; i += kLanes) {
+        store(out + i, factor * exp(load(z + i) - top) - scale * load(mass + i));
+      }
+      return;
+    }
+    for (Index i = 0; i < padded; i += kLanes) store(out + i, factor * exp(load(z + i) - top));
+    if (span.label >= 0) out[span.label] = scale * (s.factor * exp(s.own - top) - s.mass);
+  }
+
+  void mass_gradient(const RowState& state, const Span& span, Real* out) const override {
+    const State& s = static_cast<const State&>(state);
+    for (Index i = 0; i < span.padded; i += kLanes) {
+      store(out + i, (s.top - load(span.z + i)) + base(s));
+    }
+  }
+
+  // ∂loss/∂z, less the target, as a multiple of exp(z − top) for some earlier `top`.
+  static Real factor_at(const RowState& state, Real top) {
+    return static_cast<const State&>(state).factor * exp(top - state.top);
+  }
+
+ private:
+  struct State : RowState {
+    Real sum;  // Σ exp(z − top)
+    Real gap;  // Σ mass · (top − z)
+    Real log_sum, factor;
+  };
+
+  static void raise(State& s, Real top) {
+    if (top == s.top) return;
+    if (s.sum != 0) s.sum *= exp(s.top - top);
+    if (s.mass != 0) s.gap += s.mass * (top - s.top);
+    s.top = top;
+  }
+
+  // The loss of a class at the top.
+  Real base(const State& s) const {
+    const Real normaliser = s.top + s.log_sum;
+    return z_loss_ == 0 ? s.log_sum : s.log_sum + z_loss_ * normaliser * normaliser;
+  }
+
+  Real z_loss_;
+  bool spread_;
+};
+
+}  // namespace lf::LF_TARGET

@@ -1,0 +1,166 @@
+// One thread's walk over its rectangle of logits for the net: a block of the net's rows is packed
+// once for a chunk of logit rows, which then pass it a tile at a time. z never leaves the tile.
+#pragma once
+
+#include "simd/batch.h"
+#include "simd/effective.h"
+
+namespace lf::LF_TARGET {
+
+// The parts of `saved`.
+struct Saved {
+  explicit Saved(const Call& call) : layout(saved_layout(call)) {
+    const Index rows = call.input.rows;
+    means = reals(call.saved);
+    gram = means + layout.units;
+    state = means + layout.fixed();
+    u = state + rows * layout.state;
+    c = u + rows * layout.units;
+    pull = c + rows * layout.units;
+  }
+
+  SavedLayout layout;
+  Real *means, *gram, *state, *u, *c;
+  Real* pull;  // W · dz for an upstream gradient of 1, where the forward pass can tell
+};
+
+class Tiles {
+ public:
+  Tiles(const Batch& batch, const Saved& saved, const Task& task)
+      : batch_(batch), saved_(saved), task_(task), shape_(batch.call),
+        memory_((saved.layout.gram_rows + 1 + 4 * kTileRows) * kPitch, Fill::kNothing),
+        factors_(2 * kTileRows * saved.layout.units) {
+    w = memory_;
+    b_ = w + saved.layout.gram_rows * kPitch;
+    z = b_ + kPitch;
+    x = z + kTileRows * kPitch;
+    out = x + kTileRows * kPitch;
+    unclean_ = out + kTileRows * kPitch;
+  }
+
+  // Calls on_block() once for each block, and on_tile() for each tile with `x` loaded. Given the
+  // effective parameters it prepares b, for `expand`.
+  template <class OnBlock, class OnTile>
+  void each(const Effective* net, const OnBlock& on_block, const OnTile& on_tile) {
+    Index chunk = task_.rows.begin;
+    do {
+      const Index chunk_end = least(task_.rows.end, chunk + kChunk);
+      for (col = task_.cols.begin; col < task_.cols.end; col += kBlock) {
+        n = least(kBlock, task_.cols.end - col);
+        padded = round_up(n, kLanes);
+        pack(net);
+        if (chunk == task_.rows.begin) on_block();
+        for (row = chunk; row < chunk_end; row += kTileRows) {
+          rows = least(kTileRows, chunk_end - row);
+          load_tile(chunk, chunk_end);
+          on_tile();
+        }
+      }
+      chunk = chunk_end;
+    } while (chunk < task_.rows.end);
+  }
+
+  // The work that depends on no logit is dealt out among the groups of rows.
+  bool owns_block() const { return col / kBlock % batch_.groups == task_.group; }
+  Index whole_rows() const { return round_up(rows, kTile); }
+
+  // The tile's rows of an array [live][units], and zeros below them, as a product's coefficients.
+  // The two slots lie in the order of z and x.
+  const Real* factors(int slot, const Real* per_row) {
+    const Index units = saved_.layout.units;
+    Real* to = factors_ + slot * kTileRows * units;
+    copy(per_row + row * units, rows * units, to);
+    zero(to + rows * units, (kTileRows - rows) * units);
+    return to;
+  }
+
+  // z = α x + b + Wᵀ c, with −inf in the masked and the padding lanes.
+  void expand(const Effective& net) {
+    const Index units = saved_.layout.units;
+    combine({factors(0, saved_.c), units, 1, shape_.units}, whole_rows(), w, padded,
+            [z = z, x = x, b = b_, alpha = net.alpha](Index at, Index i, Vec sum) {
+              store(z + at, alpha * load(x + at) + (sum + load(b + i)));
+            });
+    fill_masked(z, -kInf);
+    if (n == padded) return;
+    for (int r = 0; r < rows; ++r) {
+      Real* last = z + r * kPitch + padded - kLanes;
+      store(last, keep_first(load(last), n - (padded - kLanes), -kInf));
+    }
+  }
+
+  void fill_masked(Real* tile, Real value) const {
+    for (int r = 0; r < rows; ++r) {
+      if (!masked_[r]) continue;
+      for (Index at = r * kPitch; at < r * kPitch + padded; at += kLanes) {
+        store(tile + at, load(unclean_ + at) == -kInf ? splat(value) : load(tile + at));
+      }
+    }
+  }
+
+  // How many elements lie between this tile and the next, in a tensor with this row stride.
+  Index ahead(Index stride) const { return next_row_ * stride + next_col_; }
+
+  Index row = 0, col = 0, n = 0, padded = 0;
+  int rows = 0;
+  Real *w, *z, *x, *out;  // [W; L], and three tiles; each has row stride kPitch
+
+ private:
+#ifndef LF_CHUNK
+#define LF_CHUNK 128
+#endif
+  // Enough rows to pay for packing a block, and few enough for their pages to stay in the TLB.
+  static constexpr Index kChunk = LF_CHUNK;
+
+  void pack(const Effective* net) {
+    const Matrix& source = batch_.call.rows;
+    const Index units = saved_.layout.units;
+    for (int e = 0; e < saved_.layout.gram_rows; ++e) {
+      Real* to = w + e * kPitch;
+      if (e < shape_.units) {
+        const Real mean = saved_.means[e];
+        load_span(source, shape_.unit_row(e), col, n, mean, to, kBlock);
+        for (Index i = 0; i < padded; i += kLanes) store(to + i, load(to + i) - mean);
+      } else if (e >= units && e - units < shape_.blocks) {
+        load_span(source, shape_.linear_row(e - units), col, n, 0, to, kBlock);
+      } else {
+        zero(to, padded);
+      }
+    }
+    for (Index i = 0; net && i < padded; i += kLanes) {
+      Vec sum = {};
+      for (int b = 0; b < shape_.blocks; ++b) {
+        sum += net->kappa[b] * load(w + (units + b) * kPitch + i);
+      }
+      store(b_ + i, sum);
+    }
+  }
+
+  void load_tile(Index chunk, Index chunk_end) {
+    const bool last_tile = row + kTileRows >= chunk_end, last_block = col + n == task_.cols.end;
+    next_row_ = last_tile && !last_block ? chunk - row : kTileRows;
+    next_col_ = !last_tile ? 0 : last_block ? task_.cols.begin - col : kBlock;
+    const Index distance = ahead(batch_.call.input.stride);
+    for (int r = 0; r < rows; ++r) {
+      Real* line = x + r * kPitch;
+      masked_[r] = load_logits(batch_, row + r, col, n, 0, line, distance);
+      for (Index i = 0; masked_[r] && i < padded; i += kLanes) {
+        const Vec v = load(line + i);
+        store(unclean_ + r * kPitch + i, v);
+        store(line + i, v == -kInf ? Vec{} : v);
+      }
+    }
+    for (int r = rows; r < kTileRows; ++r) zero(x + r * kPitch, padded);
+  }
+
+  const Batch& batch_;
+  const Saved& saved_;
+  const Task task_;
+  const NetShape shape_;
+  Buffer<Real> memory_, factors_;
+  Real *b_, *unclean_;
+  bool masked_[kTileRows] = {};
+  Index next_row_ = 0, next_col_ = 0;
+};
+
+}  // namespace lf::LF_TARGET

@@ -1,0 +1,178 @@
+// The vector type. Everything in this folder is compiled once for each instruction set (LF_ISA)
+// and arithmetic type (LF_REAL), each time into a namespace of its own.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#if defined(__x86_64__)
+// GCC 12 warns about the deliberately undefined operands inside its own AVX-512 header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include "call.h"
+
+#define LF_JOIN_(a, b) a##_##b
+#define LF_JOIN(a, b) LF_JOIN_(a, b)
+#define LF_TARGET LF_JOIN(LF_ISA, LF_REAL)
+#define LF_INLINE inline __attribute__((always_inline))
+#define LF_UNROLL _Pragma("GCC unroll 16")
+
+// An x86 intrinsic for the current width and type.
+#if defined(__AVX512F__)
+#define LF_WIDTH _mm512
+#elif defined(__AVX2__)
+#define LF_WIDTH _mm256
+#elif defined(__x86_64__)
+#define LF_WIDTH _mm
+#endif
+#define LF_SUFFIX_float ps
+#define LF_SUFFIX_double pd
+#define LF_X86_OP(name) LF_JOIN(LF_JOIN(LF_WIDTH, name), LF_JOIN(LF_SUFFIX, LF_REAL))
+
+namespace lf::LF_TARGET {
+
+#if defined(__AVX512F__)
+constexpr int kBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kBytes = 16, kRegisters = 32;
+#else
+constexpr int kBytes = 16, kRegisters = 16;
+#endif
+
+using Real = LF_REAL;
+constexpr bool kSingle = std::is_same_v<Real, float>;
+constexpr Dtype kRealDtype = kSingle ? Dtype::kFloat32 : Dtype::kFloat64;
+constexpr int kLanes = kBytes / sizeof(Real);
+constexpr Real kInf = std::numeric_limits<Real>::infinity();
+constexpr Real kLowest = std::numeric_limits<Real>::lowest();
+constexpr Real kEpsilon = std::numeric_limits<Real>::epsilon();
+
+using Word = std::conditional_t<kSingle, std::uint32_t, std::uint64_t>;
+typedef Real Vec __attribute__((vector_size(kBytes)));
+typedef Word Bits __attribute__((vector_size(kBytes)));
+typedef Real LooseVec __attribute__((vector_size(kBytes), aligned(alignof(Real))));
+using Mask = decltype(Vec{} < Vec{});
+
+constexpr Index round_up(Index n, Index unit) { return (n + unit - 1) / unit * unit; }
+constexpr Index least(Index a, Index b) { return a < b ? a : b; }
+
+LF_INLINE Vec splat(Real x) { return x - Vec{}; }
+LF_INLINE Vec load(const Real* p) { return *reinterpret_cast<const LooseVec*>(p); }
+LF_INLINE void store(Real* p, Vec v) { *reinterpret_cast<LooseVec*>(p) = v; }
+
+// Keeps GCC from loading `v` again for each of its uses, which would outrun the load ports.
+LF_INLINE Vec in_register(Vec v) {
+#if defined(__x86_64__)
+  __asm__("" : "+v"(v));
+#endif
+  return v;
+}
+
+// Where either is NaN, these give `b`.
+#ifdef LF_WIDTH
+LF_INLINE Vec max(Vec a, Vec b) { return LF_X86_OP(max)(a, b); }
+LF_INLINE Vec min(Vec a, Vec b) { return LF_X86_OP(min)(a, b); }
+#else
+LF_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+LF_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+LF_INLINE Real max(Real a, Real b) { return a > b ? a : b; }
+LF_INLINE Vec abs(Vec v) { return Vec(Bits(v) & (~Word{0} >> 1)); }
+
+// Whether a > b in any lane.
+LF_INLINE bool any_greater(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return LF_JOIN(LF_X86_OP(cmp), mask)(a, b, _CMP_GT_OQ) != 0;
+#elif defined(LF_WIDTH)
+  return LF_X86_OP(movemask)(Vec(a > b)) != 0;
+#else
+  const Mask greater = a > b;
+  bool any = false;
+  for (int i = 0; i < kLanes; ++i) any |= greater[i] != 0;
+  return any;
+#endif
+}
+
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+// Lane i of the result is lane (i * kStep + kStart) ^ kFlip of a and b laid end to end.
+template <int kStep, int kStart, int kFlip, int... kI>
+LF_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, kI...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, ((kI * kStep + kStart) ^ kFlip)...);
+#else
+  return __builtin_shuffle(a, b, Bits{Word((kI * kStep + kStart) ^ kFlip)...});
+#endif
+}
+
+template <int... kI>
+LF_INLINE Vec lane_numbers(std::integer_sequence<int, kI...>) {
+  return Vec{Real(kI)...};
+}
+
+// `v` in the first n lanes and `fill` in the others.
+LF_INLINE Vec keep_first(Vec v, Index n, Real fill) {
+  return lane_numbers(Lanes{}) < Real(n) ? v : splat(fill);
+}
+
+template <int kHalf = kLanes / 2>
+LF_INLINE Real sum_lanes(Vec v) {
+  v += shuffle<1, 0, kHalf>(v, v, Lanes{});
+  if constexpr (kHalf > 1) return sum_lanes<kHalf / 2>(v);
+  return v[0];
+}
+
+template <int kHalf = kLanes / 2>
+LF_INLINE Real max_lanes(Vec v) {
+  v = max(v, shuffle<1, 0, kHalf>(v, v, Lanes{}));
+  if constexpr (kHalf > 1) return max_lanes<kHalf / 2>(v);
+  return v[0];
+}
+
+// Lane i of the result is the sum of the lanes of v[i], for kLanes vectors.
+template <int kCount = kLanes>
+LF_INLINE Vec sum_each(const Vec* v) {
+  if constexpr (kCount == 1) {
+    return v[0];
+  } else {
+    const Vec a = sum_each<kCount / 2>(v), b = sum_each<kCount / 2>(v + kCount / 2);
+    return shuffle<2, 0, 0>(a, b, Lanes{}) + shuffle<2, 1, 0>(a, b, Lanes{});
+  }
+}
+
+// The largest of `floor` and `padded` values, passing over NaN.
+LF_INLINE Real largest(const Real* z, Index padded, Real floor) {
+  Vec top[4] = {splat(floor), splat(floor), splat(floor), splat(floor)};
+  Index i = 0;
+  for (; i + 4 * kLanes <= padded; i += 4 * kLanes) {
+    LF_UNROLL for (int j = 0; j < 4; ++j) top[j] = max(load(z + i + j * kLanes), top[j]);
+  }
+  for (; i < padded; i += kLanes) top[0] = max(load(z + i), top[0]);
+  return max_lanes(max(max(top[0], top[1]), max(top[2], top[3])));
+}
+
+// Calls body(offset, sums) for each vector in [0, padded), and leaves in `totals` what it added to
+// the kCount vectors `sums`. They are emptied into doubles now and then, so long rows stay exact.
+template <int kCount, class Body>
+LF_INLINE void accumulate(Index padded, double (&totals)[kCount], const Body& body) {
+  constexpr Index kRun = 64 * kLanes;
+  for (double& total : totals) total = 0;
+  for (Index start = 0; start < padded; start += kRun) {
+    Vec sums[kCount] = {};
+    for (Index i = start, end = least(padded, start + kRun); i < end; i += kLanes) body(i, sums);
+    LF_UNROLL for (int j = 0; j < kCount; ++j) totals[j] += sum_lanes(sums[j]);
+  }
+}
+
+}  // namespace lf::LF_TARGET
