@@ -1,0 +1,41 @@
+"""Launching, and the differences between Triton's compiler and its interpreter."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+
+def _interpreted_span(*bounds: Any, **hints: int) -> Iterator[int]:
+    # Triton 3.6's interpreter cannot turn a scalar into an index under NumPy 2.4.
+    return iter(range(*[b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds]))
+
+
+span: Any = _interpreted_span if INTERPRETED else tl.range
+
+
+def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
+    """The context for launches on `tensor`: Triton itself takes the current device."""
+    if INTERPRETED:
+        return np.errstate(all="ignore")  # lanes that a select discards may overflow
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+def product_precision(accumulator: torch.dtype) -> str:
+    """How `numerics.product` multiplies."""
+    if INTERPRETED or accumulator is torch.float64 or torch.version.hip:
+        return "ieee"  # AMD's matrix cores take float32 as it is
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "split"
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> None:
+    """Every launch comes through here. Grids are flat: the other two axes stop at 65,535."""
+    if programs:
+        kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
