@@ -9,7 +9,7 @@ from head_support import CPU, HEAD_LOSSES, Unfused, head_batch, head_results, ma
 from support import assert_close, error, twin
 
 import legendretron_fast as lf
-from legendretron_fast.modules.linear import LinearLoss
+from legendretron_fast import LinearLoss
 
 CLASSES = 19
 

@@ -17,7 +17,7 @@ from .._custom_ops import _OPTIONS
 from .._options import Options, accumulator
 from ..autograd import _traced
 from . import top
-from .chunks import Head, Plan
+from .chunks import Head, Plan, spread
 from .sweep import Gradients, sweep
 
 _COUNT = len(Head._fields)
@@ -55,15 +55,12 @@ def _differentiate(head: Head, plan: Plan, grad: Tensor, needs: Sequence[bool]) 
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
         # Views keep the gradients apart when one operand was computed from another.
-        own = Head(*[t.view_as(t) if need else t for t, need in zip(head, needs, strict=True)])
-        loss = _unfused(own, plan)
-    wanted = [t for t, need in zip(own, needs, strict=True) if need]
-    return _spread(torch.autograd.grad(loss, wanted, grad, create_graph=create_graph), needs)
-
-
-def _spread(tensors: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
-    remaining = iter(tensors)
-    return [next(remaining) if need else None for need in needs]
+        wanted = [t.view_as(t) for t in head.marked(needs)]
+        own: list[Any] = [
+            t if view is None else view for t, view in zip(head, spread(wanted, needs), strict=True)
+        ]
+        loss = _unfused(Head(*own), plan)
+    return spread(torch.autograd.grad(loss, wanted, grad, create_graph=create_graph), needs)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -105,7 +102,7 @@ def _sweep_op(*arguments: Any) -> list[Tensor]:
 def _fake_sweep(*arguments: Any) -> list[Tensor]:
     head, plan = _split(arguments[:-2])
     shapes = [head.features.shape[:1] if plan.options.reduction == "none" else ()]
-    shapes += [t.shape for t, need in zip(head, arguments[-1], strict=True) if need]
+    shapes += [t.shape for t in head.marked(arguments[-1])]
     return [head.features.new_empty(shape, dtype=accumulator(plan.dtype)) for shape in shapes]
 
 
@@ -125,10 +122,10 @@ def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | None, ...]:
     elif torch.is_grad_enabled():
         grads = _differentiate(head, ctx.plan, grad, needs)
     elif needs == list(ctx.early):
-        grads = _spread([g * grad for g in saved[_COUNT:]], needs)
+        grads = spread([g * grad for g in saved[_COUNT:]], needs)
     else:
         op = torch.ops.legendretron_fast.linear
-        grads = _spread(op(*_joined(head, ctx.plan), grad, needs)[1:], needs)
+        grads = spread(op(*_joined(head, ctx.plan), grad, needs)[1:], needs)
     return *grads, *[None] * (ctx.arguments - _COUNT)
 
 

@@ -14,7 +14,7 @@ def autocasting(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
-def _check_tensor(name: str, tensor: Tensor, features: Tensor) -> None:
+def _check_tensor(name: str, tensor: object, features: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if hasattr(tensor, "device_mesh"):
@@ -64,7 +64,7 @@ def _target_rows(target: Tensor, features: Tensor, classes: int) -> Tensor:
 def checked(
     head: Head, options: Options, chunk_rows: int | None, num_classes: int | None, k: int | None
 ) -> tuple[Head, Plan]:
-    """`head` with its leading dimensions flattened, and the plan for it. `k` is None in training."""
+    """`head` with its leading dimensions flattened, and its plan. `k` is None for a loss."""
     features, weight, bias, target = head[:4]
     for name, tensor in zip(_LABELS, head, strict=True):
         if tensor is not None or name in ("features", "weight") or (name, k) == ("target", None):

@@ -1,6 +1,6 @@
 """The operands of a linear head, and its logits a chunk of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,15 @@ class Head(NamedTuple):
     rows: Tensor | None
     scalars: Tensor | None
     link: Tensor | None
+
+    def marked(self, needs: Sequence[bool]) -> list[Any]:
+        return [tensor for tensor, need in zip(self, needs, strict=True) if need]
+
+
+def spread(tensors: Iterable[Tensor], needs: Sequence[bool]) -> list[Any]:
+    """The reverse of `Head.marked`, with None in the other places."""
+    remaining = iter(tensors)
+    return [next(remaining) if need else None for need in needs]
 
 
 class Plan(NamedTuple):

@@ -34,11 +34,7 @@ def initialise(
     options: Options,
 ) -> None:
     """Set `scalars` from a batch that comes as pairs of row positions and their local logits."""
-    if getattr(loss, "_is_fsdp_managed_module", False):
-        raise RuntimeError(
-            "init='paper' cannot start under FSDP2, which would discard the result; take the loss "
-            "of one training batch before calling fully_shard, or use init='identity'"
-        )
+    net_init.check_can_start(loss)
     shard = options.shard
 
     def total(part: Tensor) -> Tensor:

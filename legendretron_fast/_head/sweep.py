@@ -10,7 +10,7 @@ from .. import _execute
 from .._backends import wants_reference
 from .._operations import LOSS
 from .._options import Options, accumulator
-from .chunks import Head, Plan, chunks, with_plan_dtype
+from .chunks import Head, Plan, chunks, spread, with_plan_dtype
 
 Gradients = list[Tensor | None]
 
@@ -47,9 +47,7 @@ def sweep(
     options = plan.options._replace(reduction="none", out_dtype=wide)
     losses = features.new_zeros(len(features), dtype=wide)
     upstream = (losses.new_ones(()) if upstream is None else upstream).expand(len(losses))
-    grads: list[Any] = [
-        losses.new_empty(t.shape) if need else None for t, need in zip(head, needs, strict=True)
-    ]
+    grads = spread([losses.new_empty(t.shape) for t in head.marked(needs)], needs)
     d_features, d_weight, d_bias, d_target, _, *d_learned = grads
     for grad in grads:
         if grad is not None and grad is not d_weight:  # the first chunk overwrites that one

@@ -145,7 +145,7 @@ def shard(loss: Any, across: object, local_logits: int | None) -> None:
         setattr(loss, name, nn.Parameter(part, p.requires_grad))
     if loss.weight is not None:
         loss.weight = peers.first_ranks(loss.weight)
-    loss.__class__ = _sharded_class(type(loss))
+    loss.__class__ = _sharded_class(loss.__class__)
     loss._peers, loss._sizes = peers, sizes
     if hasattr(loss, "_watch"):
         loss._watch()
