@@ -11,8 +11,8 @@ namespace {
 
 // Positions in legendretron_fast._options.Options and Shard.
 constexpr int kLoss = 0, kReduction = 1, kIgnoreIndex = 2, kSmoothing = 3, kZLoss = 4, kSoftcap = 5,
-              kWidth = 7, kObjective = 8, kPinned = 9, kAlpha = 10, kXi = 11, kShard = 13,
-              kOptionCount = 14;
+              kWidth = 7, kObjective = 8, kPinned = 9, kAlpha = 10, kXi = 11, kLearnScale = 12,
+              kShard = 14, kOptionCount = 15;
 constexpr int kOffset = 0, kTotal = 1, kRank = 2, kWorld = 3;
 
 std::string_view text(nb::handle value) { return nb::cast<const char*>(value); }
@@ -80,6 +80,7 @@ Call read_options(const nb::tuple& options, int threads, nb::handle exchange) {
   call.pinned = nb::cast<bool>(options[kPinned]);
   call.alpha = nb::cast<double>(options[kAlpha]);
   call.xi = nb::cast<double>(options[kXi]);
+  call.learn_scale = nb::cast<bool>(options[kLearnScale]);
   call.threads = threads;
   if (!exchange.is_none()) {
     const nb::object shard = options[kShard];

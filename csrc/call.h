@@ -36,7 +36,7 @@ struct Call {
   Loss loss = Loss::kSoftmax;
   Reduction reduction = Reduction::kMean;
   bool plus = false;  // softmax+: a last class with z = 0, and no centring
-  bool fenchel_young = false, pinned = false, differentiable = false;
+  bool fenchel_young = false, pinned = false, learn_scale = true, differentiable = false;
   Index ignore_index = -100;
   double smoothing = 0, z_loss = 0, alpha = 1.5, xi = 0;
   double softcap = 0;  // 0 is off

@@ -18,7 +18,7 @@ from ._options import Options, accumulator
 _OPTIONS = (
     "str loss, str reduction, int ignore_index, float label_smoothing, float z_loss, "
     "float? softcap, str backend, int width, str objective, bool pinned, float alpha, float xi, "
-    "ScalarType? out_dtype"
+    "bool learn_scale, ScalarType? out_dtype"
 )
 
 

@@ -43,6 +43,7 @@ class Options(NamedTuple):
         width: units in each layer of the net.
         alpha: entmax's exponent.
         xi: the GEV loss's shape.
+        learn_scale: false makes each block's a 1, whatever `scalars` holds.
         softcap: logits become softcap * tanh(logits / softcap) first. None is off.
         out_dtype: the result's dtype. None is the input's.
         shard: set by `legendretron_fast.distributed`.
@@ -62,6 +63,7 @@ class Options(NamedTuple):
     pinned: bool = False
     alpha: float = 1.5
     xi: float = 0.0
+    learn_scale: bool = True
     out_dtype: torch.dtype | None = None
     shard: Shard | None = None
 

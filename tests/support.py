@@ -41,8 +41,8 @@ def _canonical(objective):
 LOSSES = {
     "cross_entropy": lambda classes, **options: lf.CrossEntropyLoss(**options),
     "legendretron": _legendretron(),
-    "softmax+": _legendretron(squash="softmax+"),
-    "net_canonical": _legendretron(squash="canonical"),
+    "softmax+": _legendretron(squash="softmax+", learn_scale=True),
+    "net_canonical": _legendretron(squash="canonical", learn_scale=True),
     "canonical": _canonical("likelihood"),
     "canonical_fy": _canonical("fenchel_young"),
     "entmax": lambda classes, **options: lf.EntmaxLoss(1.5, **options),

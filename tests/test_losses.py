@@ -193,7 +193,7 @@ def test_shapes(loss, shape, backend):
 
 
 def test_public_function(backend):
-    criterion = make("legendretron", 9, backend, torch.float64)
+    criterion = make("legendretron", 9, backend, torch.float64, learn_scale=True)
     x, y = batch(criterion, 4, 9, backend, torch.float64)
     leaves = x.requires_grad_(), criterion.rows, criterion.scalars
     options = lf.autograd.Options(backend=backend.name)

@@ -55,11 +55,11 @@ class Effective {
   Effective(const Call& call, const Real* gram)
       : shape(call), storage_(EffectiveArrays<Real>::size(shape.units)),
         values(storage_, shape.units), scalars_(call.scalars), gram_(gram),
-        carry_((shape.blocks + 1) * (shape.blocks + 1)) {
+        learn_scale_(call.learn_scale), carry_((shape.blocks + 1) * (shape.blocks + 1)) {
     const int blocks = shape.blocks, units = shape.units, width = shape.width;
     for (int j = 0; j < blocks; ++j) {
       const Raw raw = raw_of(scalars_, j);
-      const double a = softplus(*raw.quadratic);
+      const double a = learn_scale_ ? softplus(*raw.quadratic) : 1;
       gain_[j] = softplus(*raw.gain) * scale_of(*raw.out_log_scale);
       carry(j - 1, j) = 1;
       for (int b = -1; b < j; ++b) carry(b, j + 1) = carry(b, j) * a;
@@ -167,7 +167,7 @@ class Effective {
     }
     for (int j = 0; j < blocks; ++j) {
       const Raw raw = raw_of(scalars_, j), out = raw_of(d_scalars, j);
-      *out.quadratic = log_a[j] * log_softplus_slope(*raw.quadratic);
+      *out.quadratic = learn_scale_ ? log_a[j] * log_softplus_slope(*raw.quadratic) : 0;
       *out.gain = log_gain[j] * log_softplus_slope(*raw.gain);
       *out.out_log_scale = log_gain[j] * log_scale_slope(*raw.out_log_scale);
     }
@@ -210,6 +210,7 @@ class Effective {
 
   const Matrix& scalars_;
   const Real* gram_;
+  bool learn_scale_;
   Buffer<double> carry_;
   double gain_[kMaxBlocks], s_[kMaxUnits];
 };

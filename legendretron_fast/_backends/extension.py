@@ -7,6 +7,10 @@ from typing import Any
 import torch  # noqa: F401  Loaded first, its OpenMP runtime and thread pool become ours too.
 
 
+class MissingKernelsError(RuntimeError):
+    """The C++ module did not load."""
+
+
 class _Missing:
     """Stands in for the module, so that the other backends work from a bare checkout."""
 
@@ -18,12 +22,12 @@ class _Missing:
             raise AttributeError(name)
         package = Path(__file__).parents[1]
         if (package.parent / "csrc").is_dir():
-            raise RuntimeError(
+            raise MissingKernelsError(
                 f"legendretron_fast was imported from the source folder {package}, which holds no "
                 "compiled kernels and hides any installed copy. Run Python from another folder, "
                 "or install this checkout with `pip install -e .`"
             ) from self._error
-        raise RuntimeError(
+        raise MissingKernelsError(
             f"legendretron_fast's C++ kernels did not load ({self._error}); reinstall the package"
         ) from self._error
 

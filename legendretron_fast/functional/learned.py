@@ -28,15 +28,18 @@ def monotone_net(
     *,
     width: int = 2,
     centered: bool = True,
+    learn_scale: bool = True,
     dim: int = -1,
     backend: str = "auto",
 ) -> Tensor:
     """The monotone net alone, along `dim`.
 
-    `rows` and `scalars` are a `LegendreTronLoss`'s parameters of those names. `centered` makes
+    `rows`, `scalars`, `width` and `learn_scale` are a `LegendreTronLoss`'s. `centered` makes
     the net's units blind to a constant added to the logits; the paper's "softmax+" has it off.
     """
-    options = Options("softmax" if centered else "softmax+", backend=backend, width=width)
+    options = Options(
+        "softmax" if centered else "softmax+", backend=backend, width=width, learn_scale=learn_scale
+    )
     return row_map(NET, input, (rows, scalars), options, dim)
 
 
@@ -47,6 +50,7 @@ def legendretron_loss(
     scalars: Tensor,
     *,
     width: int = 2,
+    learn_scale: bool = True,
     squash: str = "softmax",
     link: tuple[Tensor, Tensor] | None = None,
     objective: str = "likelihood",
@@ -58,13 +62,12 @@ def legendretron_loss(
     softcap: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """The loss of `LegendreTronLoss`, from its parameters `rows` and `scalars`.
+    """The loss of `LegendreTronLoss`, from its `rows`, `scalars`, `width` and `learn_scale`.
 
     `squash="canonical"` takes `link=(weights, rates)`, as in `canonical_link_loss`.
     """
-    options = Options(
-        squash, reduction, ignore_index, label_smoothing, z_loss, softcap, backend, width, objective
-    )
+    common = reduction, ignore_index, label_smoothing, z_loss, softcap, backend
+    options = Options(squash, *common, width, objective, learn_scale=learn_scale)
     pairs = None if link is None else _stack_link(link)
     return row_loss(input, target, weight, rows, scalars, pairs, options)
 

@@ -22,8 +22,7 @@ class LegendreTronLoss(LearnedLoss):
     """A learned proper loss, in place of `nn.CrossEntropyLoss`.
 
     Give its parameters to the optimiser, and take predictions from `predict` or `prob`: the net
-    reorders classes, so the raw logits' argmax is not the model's answer. The net can learn a
-    scale that undoes the model's weight decay, so decay its parameters along with the model's.
+    reorders classes, so the raw logits' argmax is not the model's answer.
 
     Args:
         num_classes: C.
@@ -33,6 +32,9 @@ class LegendreTronLoss(LearnedLoss):
         init: "identity" starts at cross-entropy and looks at no data. "paper" is the authors'
             random start, standardised on the first training batch. Under `torch.distributed`,
             that batch is the one of all processes together, so all must take the first step.
+        learn_scale: whether the net learns an overall scale on the logits. It helps a linear
+            model, but undoes weight decay and cost a deep one accuracy; with it, decay the loss's
+            parameters along with the model's. None is true under `init="paper"` only.
         terms, objective: as in `CanonicalLinkLoss`, for `squash="canonical"`.
 
     The other arguments are those of `CrossEntropyLoss`.
@@ -47,6 +49,7 @@ class LegendreTronLoss(LearnedLoss):
         depth: int = 4,
         squash: str = "softmax",
         init: str = "identity",
+        learn_scale: bool | None = None,
         terms: int = 3,
         objective: str = "likelihood",
         weight: Tensor | None = None,
@@ -67,6 +70,7 @@ class LegendreTronLoss(LearnedLoss):
             raise ValueError(f"terms and objective go with squash='canonical', got {squash!r}")
         self.blocks, self.width, self.depth = int(blocks), int(width), int(depth)
         self.squash, self.init, self.terms, self.objective = squash, init, terms, objective
+        self.learn_scale = init == "paper" if learn_scale is None else bool(learn_scale)
         self._set_up(num_classes, terms if squash == "canonical" else None, device, dtype)
         self._validate()
         shape = blocks, width * depth + 1, num_classes - (squash == "softmax+")
@@ -100,20 +104,35 @@ class LegendreTronLoss(LearnedLoss):
         self._pending = self.init == "paper"
         if self._pending:
             net_init.init_paper(self.rows, self.scalars, self.width)
+            if not self.learn_scale:
+                net_init.unit_scale(self.scalars)
         else:
             net_init.init_identity(self.rows, self.scalars, self.width, self.squash != "softmax+")
         self._reset_link()
         self._watch()
 
     def _options(self) -> Options:
-        return Options(self.squash, *self._shared(), self.width, self.objective, True)
+        return Options(
+            self.squash,
+            *self._shared(),
+            self.width,
+            self.objective,
+            True,
+            1.5,
+            0.0,
+            self.learn_scale,
+        )
 
     def _learned(self) -> Learned:
         return self.rows, self.scalars, self.link
 
     def _identity(self) -> dict[str, int]:
         sizes = {name: getattr(self, name) for name in ("num_classes", "blocks", "width", "depth")}
-        return {**sizes, "squash": NET_LOSSES.index(self.squash)}
+        return {
+            **sizes,
+            "squash": NET_LOSSES.index(self.squash),
+            "learn_scale": int(self.learn_scale),
+        }
 
     def _observe(self, input: Tensor, target: Tensor) -> None:
         if not (self._pending and self.training and torch.is_grad_enabled()):
@@ -157,4 +176,6 @@ class LegendreTronLoss(LearnedLoss):
         return row_map(SQUASH, z, (self.link,), options)
 
     def extra_repr(self) -> str:
-        return self._describe("num_classes", "blocks", "width", "depth", "squash", "init")
+        return self._describe(
+            "num_classes", "blocks", "width", "depth", "squash", "init", "learn_scale"
+        )

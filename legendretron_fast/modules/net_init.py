@@ -26,6 +26,12 @@ def _like_linear(rows: Tensor, scalars: Tensor, width: int) -> None:
 
 
 @torch.no_grad()
+def unit_scale(scalars: Tensor) -> None:
+    """Set a = 1."""
+    scalars[:, 0] = math.log(math.e - 1)
+
+
+@torch.no_grad()
 def init_paper(rows: Tensor, scalars: Tensor, width: int) -> None:
     """The authors' start, up to `normalise`."""
     _like_linear(rows, scalars, width)
@@ -38,7 +44,7 @@ def init_identity(rows: Tensor, scalars: Tensor, width: int, centered: bool) -> 
     _like_linear(rows, scalars, width)
     rows.mul_(_IDENTITY_SCALE)
     rows[:, -1] = 0
-    scalars[:, 0] = math.log(math.e - 1)  # a = 1
+    unit_scale(scalars)
     scalars[:, 1] = 1
     # ℓ cancels each block's output at 0, which leaves z − x of second order in the small rows.
     origin = rows.new_zeros(1, rows.shape[2])

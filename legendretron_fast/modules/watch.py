@@ -72,9 +72,18 @@ class _Watch:
             )
 
 
+def _watches(parameter: Tensor) -> list[_Watch]:
+    hooks = getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
+    return [hook for hook in hooks.values() if isinstance(hook, _Watch)]
+
+
 def watch(parameter: Tensor, owner: str) -> None:
     """Start watching `parameter`, unless it is watched already or takes no gradient."""
-    hooks = getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
     watchable = parameter.requires_grad and parameter.is_leaf and parameter.numel() > 0
-    if watchable and not parameter.is_meta and not any(type(h) is _Watch for h in hooks.values()):
+    if watchable and not parameter.is_meta and not _watches(parameter):
         _Watch(parameter, owner)
+
+
+def unwatch(parameter: Tensor) -> None:
+    for hook in _watches(parameter):
+        hook.handle.remove()

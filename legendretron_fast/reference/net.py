@@ -23,7 +23,7 @@ def blocks_of(
     return [(units[j], rows[j, -1], unpack(scalars[j], width, depth)) for j in range(len(rows))]
 
 
-def _block(x: Tensor, units: Tensor, linear: Tensor, raw: Scalars) -> Tensor:
+def _block(x: Tensor, units: Tensor, linear: Tensor, raw: Scalars, learn_scale: bool) -> Tensor:
     depth, width, _ = units.shape
     h = width // 2
 
@@ -46,15 +46,21 @@ def _block(x: Tensor, units: Tensor, linear: Tensor, raw: Scalars) -> Tensor:
     for layer in range(depth - 1, 0, -1):
         delta.insert(0, torch.sigmoid(t[layer - 1]) * (delta[0] @ P[layer - 1]))
 
-    return sp(raw.quadratic) * x + gain * linear + torch.cat(delta, -1) @ A
+    return (sp(raw.quadratic) * x if learn_scale else x) + gain * linear + torch.cat(delta, -1) @ A
 
 
 def monotone_net(
-    input: Tensor, rows: Tensor, scalars: Tensor, *, width: int = 2, centered: bool = True
+    input: Tensor,
+    rows: Tensor,
+    scalars: Tensor,
+    *,
+    width: int = 2,
+    centered: bool = True,
+    learn_scale: bool = True,
 ) -> Tensor:
     """z for logits (..., K). A logit of −inf is read as 0 and stays −inf."""
     masked = input == -torch.inf
     x = input.masked_fill(masked, 0.0)
     for block in blocks_of(rows, scalars, width, centered):
-        x = _block(x, *block)
+        x = _block(x, *block, learn_scale)
     return x.masked_fill(masked, -torch.inf)

@@ -19,7 +19,14 @@ def net(input: Tensor, rows: Tensor | None, scalars: Tensor | None, options: Opt
     if rows is None or scalars is None:
         return input
     centered = options.loss != "softmax+"
-    return monotone_net(input, rows, scalars, width=options.width, centered=centered)
+    return monotone_net(
+        input,
+        rows,
+        scalars,
+        width=options.width,
+        centered=centered,
+        learn_scale=options.learn_scale,
+    )
 
 
 def _pairs(link: Tensor | None, classes: int, options: Options) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from .._layout import SCALE_FLOOR, Scalars
 from .net import blocks_of, sp
 
 
-def _potential(x: Tensor, units: Tensor, linear: Tensor, raw: Scalars) -> Tensor:
+def _potential(x: Tensor, units: Tensor, linear: Tensor, raw: Scalars, learn_scale: bool) -> Tensor:
     depth, width, _ = units.shape
     h = width // 2
     hidden = sp(x @ units[0].T + raw.bias[0])
@@ -22,11 +22,18 @@ def _potential(x: Tensor, units: Tensor, linear: Tensor, raw: Scalars) -> Tensor
         hidden = sp(torch.cat([normed, direct[..., h:]], -1))
     convex = hidden @ sp(raw.out_weight) / width + x @ linear
     convex = convex * (raw.out_log_scale.exp() + SCALE_FLOOR)
-    return sp(raw.gain) * convex + sp(raw.quadratic) * x.square().sum(-1) / 2
+    a = sp(raw.quadratic) if learn_scale else 1.0
+    return sp(raw.gain) * convex + a * x.square().sum(-1) / 2
 
 
 def potential_net(
-    input: Tensor, rows: Tensor, scalars: Tensor, *, width: int = 2, centered: bool = True
+    input: Tensor,
+    rows: Tensor,
+    scalars: Tensor,
+    *,
+    width: int = 2,
+    centered: bool = True,
+    learn_scale: bool = True,
 ) -> Tensor:
     """The same map as `monotone_net`. Training through it takes a double backward."""
     masked = input == -torch.inf
@@ -35,5 +42,7 @@ def potential_net(
         if not x.requires_grad:
             x.requires_grad_()
         for block in blocks_of(rows, scalars, width, centered):
-            (x,) = torch.autograd.grad(_potential(x, *block).sum(), x, create_graph=True)
+            (x,) = torch.autograd.grad(
+                _potential(x, *block, learn_scale).sum(), x, create_graph=True
+            )
     return x.masked_fill(masked, -torch.inf)

@@ -1,0 +1,1 @@
+"""The speed and memory comparisons behind `bench`, `demo` and the bench folder."""
