@@ -113,7 +113,7 @@ def train(
     adam = _Adam([*model.parameters(), *criterion.parameters()], recipe.weight_decay)
     history: list[float] = []
     for epoch in range(recipe.epochs):
-        batches = torch.randperm(len(labels), device=labels.device).split(recipe.batch_size)
+        batches = torch.randperm(len(labels)).to(labels.device).split(recipe.batch_size)
         losses = []
         with torch.enable_grad():
             for index, rows in enumerate(batches):

@@ -1,0 +1,44 @@
+"""What `train` and `predict` share: reading rows for a model, and scoring it on them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def add_first_index(add: Callable[..., object], default: str) -> None:
+    add("--first-index", type=int, choices=(0, 1), help=f"of a LIBSVM file's features {default}")
+
+
+def read_for_model(
+    path: str, first_index: int | None, features: int, trained_from: int | None
+) -> Any:
+    from ..estimators import _files
+
+    data = _files.read(path, first_index=first_index, features=features, trained_from=trained_from)
+    if data.dropped:
+        print(
+            f"note: {path} has {data.dropped:,} values in features beyond the {features:,} of the "
+            "training file; they are ignored",
+            file=sys.stderr,
+        )
+    return data
+
+
+def scores(model: Any, data: Any, prefix: str = "") -> dict[str, str]:
+    """Accuracy and, where the loss gives probabilities, log loss and calibration error."""
+    from ..estimators import _metrics
+
+    correct = model.predict(data.X) == data.y
+    result = {prefix + "accuracy": f"{correct.mean():.2%}"}
+    if hasattr(model, "predict_proba"):
+        p = model.predict_proba(data.X)
+        result[prefix + "log loss"] = f"{_metrics.log_loss(p, model.classes_, data.y):.4f}"
+        result["calibration error"] = f"{_metrics.calibration_error(p, correct):.2%}"
+    known = set(model.classes_.tolist())
+    if unseen := sum(label not in known for label in data.y.tolist()):
+        result["unseen labels"] = f"{unseen:,} rows, counted as wrong"
+    return result
+
+
+def describe(report: dict[str, str]) -> str:
+    return "\n".join(f"{name:<18} {value}" for name, value in report.items())

@@ -1,0 +1,85 @@
+"""The figure of `train --plot`: the learning curve, a reliability diagram and the link."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._atomic import replacing
+from ..estimators import _metrics
+
+try:
+    from matplotlib.figure import Figure
+except ImportError as error:
+    raise ImportError("--plot needs matplotlib: pip install 'legendretron-fast[train]'") from error
+
+_FORMATS = ("png", "pdf", "svg")
+_LINK_ROWS, _LINK_POINTS = 256, 4000
+
+
+def image_format(path: str) -> str:
+    suffix = Path(path).suffix[1:].lower()
+    if suffix not in _FORMATS:
+        raise ValueError(f"--plot must end in .{', .'.join(_FORMATS)}; got {path}")
+    return suffix
+
+
+def draw(path: str, model: Any, data: Any, part: str, accuracies: list[float]) -> None:
+    """`part` says which rows `data` and the epochs' `accuracies` are of."""
+    panels = 3 if hasattr(model, "predict_proba") else 1
+    figure = Figure(figsize=(4.2 * panels, 3.6), layout="constrained")
+    axes = figure.subplots(1, panels, squeeze=False)[0]
+    _learning_curve(axes[0], model, part, accuracies)
+    if panels == 3:
+        _reliability(axes[1], model, data, part)
+        _link(axes[2], model, data)
+    with replacing(path) as file:
+        figure.savefig(file, format=image_format(path), dpi=110)
+
+
+def _learning_curve(axes: Any, model: Any, part: str, accuracies: list[float]) -> None:
+    epochs = np.arange(1, model.n_iter_ + 1)
+    marker = "o" if len(epochs) == 1 else None
+    lines = axes.plot(epochs, model.loss_curve_, marker=marker, label="training loss")
+    if model.validation_curve_:
+        lines += axes.plot(epochs, model.validation_curve_, label="validation loss")
+    right = axes.twinx()
+    percent = 100 * np.array(accuracies)
+    lines += right.plot(epochs, percent, "C2", marker=marker, label=f"{part} accuracy")
+    right.set_ylabel("accuracy, %")
+    right.legend(handles=lines, loc="center right")
+    axes.set(title="Learning curve", xlabel="epoch", ylabel="loss")
+
+
+def _reliability(axes: Any, model: Any, data: Any, part: str) -> None:
+    correct = model.predict(data.X) == data.y
+    confidence, accuracy, share = _metrics.reliability(model.predict_proba(data.X), correct)
+    axes.plot([0, 1], [0, 1], ":", color="grey", label="calibrated")
+    axes.bar(confidence, share, width=0.04, color="lightgrey", label="share of rows")
+    axes.plot(confidence, accuracy, "o-", label="accuracy")
+    axes.set(title=f"Reliability on the {part} rows", xlabel="confidence")
+    axes.legend(loc="upper left")
+
+
+def _link(axes: Any, model: Any, data: Any) -> None:
+    """Probability against logit, as points: a class's probability depends on the whole row."""
+    logits = next(model._logits(data.X[:_LINK_ROWS]))
+    if model.loss == "gev":
+        score = torch.linspace(float(logits.min()), float(logits.max()), 200).double()
+        axes.plot(score, model.loss_.prob(score), label=f"gev, ξ = {model.loss_.xi:g}")
+        axes.plot(score, score.sigmoid(), ":", color="grey", label="logistic")
+        axes.set(title="Link", xlabel="score", ylabel="probability")
+    else:
+        p = model.loss_.prob(logits)
+        logits = torch.nn.functional.pad(logits, (0, p.shape[1] - logits.shape[1]))
+        # Half of the points are each row's leading classes, which a uniform sample would miss.
+        leading = p.flatten().argsort(descending=True)[: _LINK_POINTS // 2]
+        chosen = np.union1d(leading, np.linspace(0, p.numel() - 1, _LINK_POINTS // 2).astype(int))
+        x, p = logits.log_softmax(1).flatten()[chosen], p.flatten()[chosen]
+        axes.plot(x[p > 0], p[p > 0], ".", markersize=3, alpha=0.4, label=model.loss)
+        line = torch.linspace(float(x[p > 0].min()), 0, 50).double()
+        axes.plot(line, line.exp(), ":", color="grey", label="softmax")
+        axes.set(title="Link", xlabel="logit − logsumexp of its row", ylabel="probability")
+        axes.set(yscale="log", ylim=(max(float(p[p > 0].min()) / 2, 1e-9), 2))
+    axes.legend(loc="upper left")

@@ -1,0 +1,190 @@
+"""`train`: fit a linear model and a loss to a data file, and test it."""
+
+import argparse
+import ast
+import math
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._atomic import check_destination
+from .._named_losses import NAMES
+from .._options import BACKENDS
+from .._training import with_label_noise
+from ._datasets import add_first_index, describe, read_for_model, scores
+
+# These flags go to the estimator under their own names.
+_SETTINGS = (
+    *("loss", "recipe", "epochs", "batch_size", "learning_rate", "weight_decay", "scaling"),
+    *("class_weight", "early_stopping", "backend"),
+)
+_COPIES_OF_WEIGHTS = 32  # bytes for a weight, its gradient, Adam's moments and the fitted copies
+
+
+def _share(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, got {text!r}")
+    return value
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"must be NAME=VALUE, got {text!r}")
+    try:
+        return name.replace("-", "_"), ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name.replace("-", "_"), value
+
+
+def add_parser(commands: Any) -> None:
+    summary = "train a linear model and a loss on a LIBSVM or .npz file"
+    parser = commands.add_parser("train", help=summary, description=summary)
+    parser.set_defaults(run=run)
+    parser.add_argument("file", help="LIBSVM text (plain, gz, bz2 or xz), or .npz with X and y")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--test", metavar="FILE", help="test on this file, and train on all of the other")
+    add("--test-fraction", type=_share, metavar="F", help="rows to hold out (default: 0.2)")
+    add("--label-noise", type=_share, default=0.0, metavar="F", help="training labels to corrupt")
+    add_first_index(add, "(default: 0 if that index occurs, else 1)")
+    add("--seed", type=int, default=0, help="of the split, the noise and the start (default: 0)")
+
+    add = parser.add_argument_group("loss").add_argument
+    add(
+        "--loss",
+        type=lambda name: name.replace("-", "_"),
+        choices=NAMES,
+        default=NAMES[0],
+        metavar="NAME",
+        help=f"{', '.join(NAMES)} (default: %(default)s)",
+    )
+    add(
+        "--loss-option",
+        type=_option,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an argument of the loss, such as alpha=1.25, xi=-0.5 or objective=fenchel_young",
+    )
+    add("--backend", choices=BACKENDS, default="auto", help="triton trains on the GPU")
+
+    add = parser.add_argument_group("training", "Unset values follow the recipe.").add_argument
+    add("--recipe", choices=("default", "paper"), default="default")
+    add("--epochs", type=int, metavar="N")
+    add("--batch-size", type=int, metavar="N")
+    add("--learning-rate", type=float, metavar="RATE")
+    add("--weight-decay", type=float, metavar="L2")
+    add("--scaling", choices=("standard", "max", "none"))
+    add("--dtype", choices=("float32", "float64"))
+    add("--class-weight", choices=("balanced",))
+    add("--early-stopping", action="store_true", help="validate on a tenth of the training rows")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--save", metavar="MODEL", help="write the model, for predict")
+    add("--plot", metavar="IMAGE", help="draw the learning curve, the reliability and the link")
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail, or destroy a file, after the training."""
+    if args.test and args.test_fraction is not None:
+        raise ValueError("give --test or --test-fraction, not both")
+    if not 0 <= args.seed < 2**32:
+        raise ValueError(f"--seed must be from 0 to 2**32 - 1, got {args.seed}")
+    taken = [Path(path).resolve() for path in (args.file, args.test) if path]
+    for flag, path in (("--save", args.save), ("--plot", args.plot)):
+        if path is not None:
+            check_destination(path)
+            if Path(path).resolve() in taken:
+                raise ValueError(f"{flag} would overwrite {path}, which this command also uses")
+            taken.append(Path(path).resolve())
+    if args.plot:
+        from ._plot import image_format
+
+        image_format(args.plot)
+
+
+def _check_memory(path: str, features: int, classes: int) -> None:
+    """One stray index makes a model that the system would kill without a word."""
+    if sys.platform != "win32":
+        needed = _COPIES_OF_WEIGHTS * features * classes
+        if needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+            raise ValueError(
+                f"{path} has {features:,} features and {classes:,} classes, and a model of that "
+                f"size needs {needed / 2**30:,.0f} GiB, more than this machine's memory"
+            )
+
+
+def _split(args: argparse.Namespace, data: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+    """The training rows, and the test rows or None."""
+    if args.test:
+        test = read_for_model(args.test, args.first_index, data.X.shape[1], data.first_index)
+        if test.y is None:
+            raise ValueError(f"{args.test} has no labels to test against")
+        return data, test
+    held = math.ceil(len(data.y) * (0.2 if args.test_fraction is None else args.test_fraction))
+    if held == len(data.y):
+        raise ValueError(f"{args.file} has too few rows, {held}, to hold some out for testing")
+    parts = np.split(rng.permutation(len(data.y)), [held])
+    test, train = (data._replace(X=data.X[rows], y=data.y[rows]) for rows in parts)
+    return train, test if held else None
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..estimators import LegendreTronClassifier, _files, _saved
+
+    _check_arguments(args)
+    model = LegendreTronClassifier(
+        **{name: getattr(args, name) for name in _SETTINGS},
+        loss_options=dict(args.loss_option) or None,
+        dtype=args.dtype or (None if args.recipe == "paper" else "float32"),
+        random_state=args.seed,
+        verbose=sys.stderr.isatty(),
+    )
+    model._validate_params()
+
+    data = _files.read(args.file, first_index=args.first_index)
+    if data.y is None:
+        raise ValueError(f"{args.file} has no labels to train on")
+    _check_memory(args.file, data.X.shape[1], len(np.unique(data.y)))
+    rng = np.random.default_rng(args.seed)
+    train, test = _split(args, data, rng)
+    classes, labels = np.unique(train.y, return_inverse=True)
+    if args.label_noise and len(classes) > 1:
+        labels = with_label_noise(labels, len(classes), args.label_noise, rng)
+    shape = f"{data.X.shape[1]:,} features, {len(classes):,} classes"
+    noise = f", label noise {args.label_noise:g}" if args.label_noise else ""
+    print(f"{'training rows':<18} {len(labels):,} ({shape}{noise})", flush=True)
+
+    shown = test or train
+    accuracies: list[float] = []
+
+    def monitor(done: int) -> None:
+        accuracies.append(model.score(shown.X, shown.y))
+
+    start = time.perf_counter()
+    try:
+        model._fit(train.X, classes[labels], monitor=monitor if args.plot else None)
+    except (TypeError, RuntimeError) as error:  # a --loss-option's type, or a missing backend
+        raise ValueError(f"cannot train with --loss {args.loss}: {error}") from error
+    seconds = time.perf_counter() - start
+    if args.save:
+        _saved.write(args.save, model, data.first_index)
+
+    report = {"loss": args.loss, "training time": f"{seconds:.1f} s for {model.n_iter_} epochs"}
+    if test is not None:
+        report |= {"test rows": f"{len(test.y):,}", **scores(model, test, "test ")}
+    print(describe(report))
+    if args.plot:
+        from ._plot import draw
+
+        draw(args.plot, model, shown, "test" if test else "training", accuracies)
+    return 0

@@ -1,0 +1,15 @@
+"""Classifiers with scikit-learn's interface. They need the `train` extra."""
+
+try:
+    import sklearn  # noqa: F401
+    import tqdm  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"the estimators and the train and predict commands need {error.name}: "
+        "pip install 'legendretron-fast[train]'"
+    ) from error
+
+from .classifier import LegendreTronClassifier
+from .svc import WestonWatkinsSVC
+
+__all__ = ["LegendreTronClassifier", "WestonWatkinsSVC"]
