@@ -1,0 +1,70 @@
+"""What moves LegendreTron's accuracy on clean aloi under the paper's recipe."""
+
+import argparse
+import functools
+import sys
+from typing import Any
+
+import experiment
+import numpy as np
+
+from legendretron_fast._training import PAPER_RECIPE
+from legendretron_fast.estimators import LegendreTronClassifier
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "longer": {"scaling": "max", "dtype": "float32", "epochs": 400},
+    "float64": {"scaling": "max", "dtype": "float64"},
+    "unscaled": {"scaling": "none", "dtype": "float32"},
+    "standardised": {"scaling": "standard", "dtype": "float32"},
+}
+_EVERY = 40  # epochs between tests
+
+
+def run(args: argparse.Namespace, variant: str, seed: int) -> dict[str, Any]:
+    X, y = experiment.load(args.data, "aloi")
+    train, test = experiment.split(len(y), np.random.default_rng(seed))
+    model = LegendreTronClassifier(recipe="paper", random_state=seed, **VARIANTS[variant])
+    model.set_params(epochs=args.epochs or model.epochs)
+    curve = []
+
+    def monitor(done: int) -> None:
+        if done % (args.epochs or _EVERY) == 0:
+            curve.append([done, 100 * model.score(X[test], y[test])])
+            print(variant, *curve[-1], file=sys.stderr)
+
+    model._fit(X[train], y[train], monitor=monitor)
+    return {"curve": curve}
+
+
+def report(results: experiment.Results) -> str:
+    epochs = sorted({done for run in results.runs for done, _ in run["curve"]})
+    rows = []
+    for variant, settings in VARIANTS.items():
+        if curves := [dict(run["curve"]) for run in results.select(variant=variant)]:
+            cells = [[{"accuracy": c[done]} for c in curves if done in c] for done in epochs]
+            texts = [experiment.cell(runs, "accuracy") for runs in cells]
+            rows.append([settings["scaling"], settings["dtype"], str(len(curves)), *texts])
+    return experiment.table(["Scaling", "dtype", "Seeds", *map(str, epochs)], rows)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = experiment.parser(__doc__)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.set_defaults(seeds=1)
+    args = experiment.parse(parser, argv)
+    experiment.present(args.data, ["aloi"])
+    results = experiment.Results(args, "aloi")
+    for seed in range(args.seeds):
+        for variant in args.variants:
+            results.ensure(functools.partial(run, args), variant=variant, seed=seed)
+    # The longer run begins with exactly the run that paper_table.py would make, so save it that.
+    table = experiment.Results(args, "paper")
+    for longer in results.select(variant="longer"):
+        accuracy = dict(longer["curve"])[args.epochs or PAPER_RECIPE.epochs]
+        key = {"set": "aloi", "noise": 0.0, "method": "LT", "seed": longer["seed"]}
+        table.ensure(lambda accuracy=accuracy, **key: {"accuracy": accuracy}, **key)
+    experiment.publish(args.docs, "aloi_gap", report(results))
+
+
+if __name__ == "__main__":
+    main()

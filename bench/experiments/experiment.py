@@ -1,0 +1,156 @@
+"""What the experiments share: the command line, data, resumable results, and writing the docs."""
+
+import argparse
+import functools
+import json
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from legendretron_fast._atomic import replacing
+from legendretron_fast.estimators import _files, _metrics
+
+HERE = Path(__file__).resolve().parent
+_SUFFIXES = re.compile(r"(\.(scale|libsvm|npz|xz|bz2|gz))*$")
+
+
+def parser(description: str | None, sets: Sequence[str] = ()) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    add = result.add_argument
+    add("data", type=Path, help="the folder of data files")
+    add("--seeds", type=int, help="run this many; 0 only writes what has been run already")
+    add("--results", type=Path, default=HERE / "results", help="where finished runs are kept")
+    add("--docs", type=Path, help="where the output goes (default: docs/; for a trial, --results)")
+    add("--epochs", type=int, help="shorten every run, for a trial; kept apart from full runs")
+    if sets:
+        add("--sets", nargs="+", choices=sets, default=sets, metavar="SET", help=" ".join(sets))
+    return result
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    args.docs = args.docs or (args.results if args.epochs else HERE.parents[1] / "docs")
+    return args
+
+
+def find(folder: Path, name: str) -> Path | None:
+    """The file of a set, such as letter.scale.xz or usps.npz."""
+    found = [p for p in sorted(folder.iterdir()) if _SUFFIXES.sub("", p.name) == name]
+    return found[0] if found else None
+
+
+def present(folder: Path, names: Iterable[str]) -> list[str]:
+    """Those of `names` that the folder has."""
+    if not folder.is_dir():
+        sys.exit(f"{folder} is not a folder")
+    missing = [name for name in names if find(folder, name) is None]
+    if missing:
+        print(f"not in {folder}, so left out: {', '.join(missing)}", file=sys.stderr)
+    found = [name for name in names if name not in missing]
+    return found or sys.exit("none of this experiment's files is there")
+
+
+@functools.cache
+def load(folder: Path, name: str) -> tuple[Any, np.ndarray]:
+    """Features, and labels as class indices."""
+    data = _files.read(str(find(folder, name)))
+    return data.X, np.unique(data.y, return_inverse=True)[1]
+
+
+def split(rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """A random 80% and the other 20%."""
+    rest, most = np.split(rng.permutation(rows), [math.ceil(0.2 * rows)])
+    return most, rest
+
+
+def quality(p: np.ndarray, y: np.ndarray) -> dict[str, float]:
+    correct = p.argmax(1) == y
+    return {
+        "accuracy": 100 * float(correct.mean()),
+        "log_loss": _metrics.log_loss(p, np.arange(p.shape[1]), y),
+        "calibration": 100 * _metrics.calibration_error(p, correct),
+    }
+
+
+class Results:
+    """Finished runs, one JSON line each. A run that is there already is not repeated."""
+
+    def __init__(self, args: argparse.Namespace, name: str) -> None:
+        args.results.mkdir(parents=True, exist_ok=True)
+        trial = f"-{args.epochs}-epochs" if args.epochs else ""
+        self.path = args.results / f"{name}{trial}.jsonl"
+        self.runs: list[dict[str, Any]] = []
+        if self.path.exists():
+            whole = self.path.read_bytes().rpartition(b"\n")  # an interruption can tear the last
+            self.runs = [json.loads(line) for line in whole[0].splitlines()]
+            if whole[2]:
+                with replacing(self.path) as file:
+                    file.write(whole[0] + whole[1])
+        # L2 decay takes the weights of blank features through the slow subnormal numbers.
+        torch.set_flush_denormal(True)
+
+    def select(self, **key: Any) -> list[dict[str, Any]]:
+        return [run for run in self.runs if key.items() <= run.items()]
+
+    def ensure(self, compute: Callable[..., dict[str, Any]], **key: Any) -> None:
+        """Run `compute(**key)` unless its result is on record."""
+        if self.select(**key):
+            return
+        torch.manual_seed(key["seed"])
+        start = time.process_time()
+        run = {**key, **compute(**key), "cpu_seconds": round(time.process_time() - start, 2)}
+        self.runs.append(run)
+        with self.path.open("a") as file:
+            print(json.dumps(run), file=file)
+        print({k: v for k, v in run.items() if not isinstance(v, list)}, file=sys.stderr)
+
+
+def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
+    """The standard error of a single value is NaN."""
+    spread = np.std(values, ddof=1) if len(values) > 1 else math.nan
+    return float(np.mean(values)), float(spread / math.sqrt(len(values)))
+
+
+def cell(runs: Sequence[dict[str, Any]], measure: str, digits: int = 1) -> str:
+    if not runs:
+        return "–"
+    mean, error = mean_and_error([run[measure] for run in runs])
+    return f"{mean:.{digits}f}" + ("" if math.isnan(error) else f" ±{error:.{digits}f}")
+
+
+def seed_count(cells: Iterable[Sequence[Any]]) -> str:
+    """How many runs the filled cells of a row have."""
+    counts = sorted({len(runs) for runs in cells if runs}) or [0]
+    return str(counts[0]) if len(counts) == 1 else f"{counts[0]}–{counts[-1]}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(
+        "| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]
+    )
+
+
+def publish(docs: Path, name: str, text: str, page: str = "experiments.md") -> None:
+    """Put `text` between the page's markers for `name`, which are added if it has none."""
+    docs.mkdir(parents=True, exist_ok=True)
+    path = docs / page
+    old = path.read_text(encoding="utf-8") if path.exists() else ""
+    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, marked, rest = old.partition(start)
+    after = rest.partition(end)[2] if marked else "\n"
+    with replacing(path) as file:
+        file.write(f"{before}{start}\n\n{text}\n\n{end}{after}".encode())
+    print(text)
+
+
+def save_figure(figure: Any, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=80)

@@ -1,0 +1,101 @@
+"""The GEV loss against the logistic loss and two earlier GEV losses, by Brier score."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import experiment
+import numpy as np
+import torch
+from sklearn.model_selection import StratifiedKFold, train_test_split
+from torch import Tensor, nn
+
+import legendretron_fast as lf
+from legendretron_fast._training import Recipe, train
+from legendretron_fast.estimators._features import Scaling
+
+SETS = ("mammography", "haberman")
+METHODS = ("Logistic", "GEV", "GEV likelihood", "GEV-canonical")
+_SHAPES = (-1.0, -0.75, -0.5, -0.25, 0.0, 0.25, 0.5, 0.75)
+_FOLDS = 5
+_STEPS, _BATCH = 300, 1024
+
+
+class _Function(nn.Module):
+    def __init__(self, loss: Callable[[Tensor, Tensor, float], Tensor], xi: float) -> None:
+        super().__init__()
+        self.loss, self.xi = loss, xi
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return self.loss(input, target, self.xi).mean()
+
+
+def _loss(method: str, xi: float) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
+    """A method's loss and its link."""
+    if method == "Logistic":
+        return nn.BCEWithLogitsLoss(), torch.sigmoid
+    gev = lf.GEVLoss(xi)
+    losses = {
+        "GEV": gev,
+        "GEV likelihood": _Function(lf.reference.gev_likelihood_loss, xi),
+        "GEV-canonical": _Function(lf.reference.gev_canonical_loss, xi),
+    }
+    return losses[method], gev.prob
+
+
+def run(args: argparse.Namespace, set: str, method: str, seed: int) -> dict[str, Any]:
+    X, y = experiment.load(args.data, set)
+    rare = y == np.bincount(y).argmin()
+    target = torch.from_numpy(rare).double()[:, None]
+
+    def brier(xi: float, fit: np.ndarray, test: np.ndarray) -> float:
+        scaling = Scaling.of(X[fit], None, "standard")
+        rows: Any = scaling.apply(X, torch.float64, "cpu")
+        model, (criterion, link) = scaling.linear(X, 1, torch.float64), _loss(method, xi)
+        for parameter in model.parameters():
+            nn.init.zeros_(parameter)  # the two earlier losses have no gradient off their support
+        epochs = args.epochs or _STEPS // -(-len(fit) // _BATCH)
+        train(model, criterion, rows[fit], target[fit], Recipe(epochs, _BATCH, 0.1, 1 / len(fit)))
+        return float((link(model(rows[test]).detach()) - target[test]).square().mean())
+
+    known, test = train_test_split(np.arange(len(y)), test_size=0.2, stratify=y, random_state=seed)
+    folds = list(StratifiedKFold(_FOLDS).split(known, y[known]))
+    xi = 0.0
+    if method != "Logistic":
+        xi = min(_SHAPES, key=lambda xi: sum(brier(xi, known[a], known[b]) for a, b in folds))
+    return {"xi": xi, "brier": 100 * brier(xi, known, test)}
+
+
+def report(results: experiment.Results) -> str:
+    rows = []
+    for name in SETS:
+        logistic = {r["seed"]: r["brier"] for r in results.select(set=name, method="Logistic")}
+        for method in METHODS:
+            if runs := results.select(set=name, method=method):
+                changes = [{"change": run["brier"] - logistic[run["seed"]]} for run in runs]
+                shape = f"{np.median([run['xi'] for run in runs]):g}"
+                own = (
+                    ["–", "–"]
+                    if method == "Logistic"
+                    else [experiment.cell(changes, "change", 3), shape]
+                )
+                rows.append([name, method, str(len(runs)), experiment.cell(runs, "brier", 3), *own])
+    header = ["Set", "Loss", "Seeds", "100 × Brier", "Less logistic's", "Median ξ"]
+    return experiment.table(header, rows)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = experiment.parser(__doc__, SETS)
+    parser.set_defaults(seeds=10)
+    args = experiment.parse(parser, argv)
+    names, results = experiment.present(args.data, args.sets), experiment.Results(args, "rare")
+    for seed in range(args.seeds):
+        for name in names:
+            for method in METHODS:
+                results.ensure(functools.partial(run, args), set=name, method=method, seed=seed)
+    experiment.publish(args.docs, "rare_classes", report(results))
+
+
+if __name__ == "__main__":
+    main()
