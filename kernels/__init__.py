@@ -1,5 +1,6 @@
 """The Triton backend. docs/gpu.md describes the launches."""
 
+from .gev import gev_backward, gev_forward, gev_saved_size
 from .operations import (
     loss_backward,
     loss_forward,
@@ -15,6 +16,9 @@ from .runtime import INTERPRETED
 
 __all__ = [
     "INTERPRETED",
+    "gev_backward",
+    "gev_forward",
+    "gev_saved_size",
     "loss_backward",
     "loss_forward",
     "loss_saved_size",

@@ -16,7 +16,7 @@ from .net.gradients import (
 )
 from .net.scalar_gradients import store_scalars_gradient
 from .numerics import INF, product, store_rounded, widen
-from .records import Record, records_of, vector
+from .records import Outputs, Record, records_of, vector
 from .runtime import span
 from .tiles import (
     Call,
@@ -38,16 +38,6 @@ class Upstream(NamedTuple):
     grad: Any
     stride: Any
     divisor: Any
-
-
-class Outputs(NamedTuple):
-    """What `backward` writes. Whatever no gradient needs is None."""
-
-    x: Any
-    target: Any
-    shares: Any  # (groups, R + 1, logits): each row group's part of ∂A and ∂b
-    traces: Any  # each tile program's sums over its classes
-    sums: Any  # each summing program's sums over its rows
 
 
 @triton.jit
@@ -112,10 +102,12 @@ def _strip(
     group = program // strips
     columns = read_columns(call, program % strips * C.tiles.columns, C)
     column = columns.index[None, :]
+    if C.net is not None:
+        before = tl.load(call.ops.table + C.net.table.before + tl.arange(0, C.net.lanes))
     if out.shares is not None:
         d_units = tl.full((C.tiles.columns, C.net.lanes), 0, C.acc)
         d_bias = tl.full((C.tiles.columns,), 0, C.acc)
-        d_scale = tl.full((C.tiles.rows,), 0, C.acc)
+        d_scale = tl.full((C.tiles.columns,), 0, C.acc)
     for block in span(group, (call.n - 1) // C.tiles.rows + 1, groups):
         rows = read_rows(call, block, C.tiles.rows, C)
         record = records_of(state, rows, C)
@@ -137,17 +129,14 @@ def _strip(
         dz = tl.where(flows, g * GRADIENT(call, rows, record, tile, mass, C), 0.0)
         dx = dz
         if C.net is not None:
-            table = call.ops.table
-            before = tl.load(table + C.net.table.before + tl.arange(0, C.net.lanes))
             dq = vector(record, C.record.units + C.net.lanes, C.net.lanes)
             du = tl.where(rows.live[:, None], g * dq * before[None, :], 0.0)
             if out.shares is not None:
                 d_units += product(tl.trans(dz), c, C.precision)
                 d_units += product(tl.trans(tile.x), du, C.precision, C.exact)
                 d_bias += tl.sum(dz, 0)
-                d_scale += tl.sum(dz * tile.unmasked, 1)
-            alpha = tl.load(table + C.net.table.alpha)
-            dx = tl.where(flows, alpha * dz + product(du, columns.units, C.precision), 0.0)
+                d_scale += tl.sum(dz * tile.unmasked, 0)
+            dx = tl.where(flows, columns.alpha * dz + product(du, columns.units, C.precision), 0.0)
         if out.x is not None:
             if C.capped:
                 squashed = tile.x * (1 / call.softcap)

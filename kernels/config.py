@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from legendretron_fast._layout import scalar_count
 
+# An H100's. It is not read from the device, so that every card and rank sums in the same order.
+MULTIPROCESSORS = 132
 FIELDS = 8  # scalars at the head of a row's record
 CHUNK = 16  # units that a product with an R × R matrix takes at a time: the least that tl.dot does
 
@@ -67,6 +69,7 @@ class Net(NamedTuple):
     block_lanes: int  # blocks, padded to a tile
     chunks: int
     projection: int  # width of a row's projections and its sum
+    hidden: int  # width of a row's q, t, d and c
     trace: int  # width of what a backward program adds up over its classes
     raw: RawLayout
     table: TableLayout
@@ -93,6 +96,7 @@ def describe_net(blocks: int, width: int, depth: int, centered: bool) -> Net:
         block_lanes=block_lanes,
         chunks=lanes // CHUNK,
         projection=lanes + 4,
+        hidden=4 * lanes,
         trace=lanes + block_lanes + 1,
         raw=RawLayout._make([*raw, scalar_count(width, depth)]),
         table=TableLayout._make(_starts(0, table)),
@@ -132,23 +136,27 @@ class Tiles(NamedTuple):
 
 
 @cache
-def gpu_tiles(columns: int, lanes: int, double: bool) -> Tiles:
-    """Sized for no spills and under 99 KB of shared memory: see bench/gpu_report.py."""
+def gpu_tiles(columns: int, lanes: int, double: bool) -> tuple[Tiles, Tiles]:
+    """For kernels that walk along the rows, and for the one that walks down the columns.
+
+    Under a net, each is long on the side that shares what the walk must load beside the logits.
+    They are sized for no spills and under 99 KB of shared memory: see bench/gpu_report.py.
+    """
     if not lanes:
         width = min(power_of_two(columns, 16), 2048)
-        return Tiles(2048 // width, width, 128, 4, 1)
+        return (Tiles(2048 // width, width, 128, 4, 1),) * 2
     if double:
-        return Tiles(16, 32 if lanes <= 32 else 16, 16, 4, 1)
+        return (Tiles(16, 32 if lanes <= 32 else 16, 16, 4, 1),) * 2
     if lanes <= 32:
-        return Tiles(64, 32, 16, 4, 3)
-    return Tiles(32, 32, 16, 8, 2 if lanes == 64 else 1)
+        return Tiles(64, 32, 16, 4, 3), Tiles(16, min(power_of_two(columns, 32), 128), 16, 4, 3)
+    return (Tiles(32, 32, 16, 8, 2 if lanes == 64 else 1),) * 2
 
 
-def interpreter_tiles(n: int, columns: int, lanes: int) -> Tiles:
+def interpreter_tiles(n: int, columns: int, lanes: int) -> tuple[Tiles, Tiles]:
     """The interpreter pays by the operation, hardly by the element, and compiles nothing."""
     width = min(power_of_two(columns, 2), 2**19 // max(lanes, 16))
     small_rows = min(power_of_two(n, 2), 1024)
-    return Tiles(min(small_rows, 2**19 // width), width, small_rows, 4, 1)
+    return (Tiles(min(small_rows, 2**19 // width), width, small_rows, 4, 1),) * 2
 
 
 class Config(NamedTuple):

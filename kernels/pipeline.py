@@ -11,20 +11,19 @@ from torch import Tensor
 from legendretron_fast._options import Options, accumulator, class_count
 
 from . import backward, config, forward, runtime
-from .backward import Outputs, Upstream
-from .config import Config, Net, Tiles, ceil_div, describe_net, describe_record
+from .backward import Upstream
+from .config import MULTIPROCESSORS, Config, Net, Tiles, ceil_div, describe_net, describe_record
 from .losses import Plug, Stage
 from .net.project import project
 from .net.small import small_forward
+from .records import Outputs
 from .tiles import Operands
 
-# Grids aim for four programs on each of an H100's multiprocessors. This is not read from the
-# device, so that sums are taken in the same order on every card and every rank.
-MULTIPROCESSORS = 132
-_PROGRAMS = 4 * MULTIPROCESSORS
+_PROGRAMS = 4 * MULTIPROCESSORS  # what a grid aims for
 _MOST_SPLITS = 2 * MULTIPROCESSORS  # every split adds to a serial merge
 _MOST_SHARD_SPLITS = 4  # or to the traffic
 _LEAST_SPLIT = 256  # columns
+_LEAST_GROUP = 128  # rows
 _FOLDED_ROWS = 16384  # past this, a launch costs less than one program's going over all rows again
 _HEADER = 4  # entries of `saved` that hold the mean's divisor, and keep the rest aligned
 
@@ -40,7 +39,7 @@ class Problem(NamedTuple):
     link: Tensor | None = None
 
 
-def choose_tiles(n: int, columns: int, lanes: int, double: bool) -> Tiles:
+def choose_tiles(n: int, columns: int, lanes: int, double: bool) -> tuple[Tiles, Tiles]:
     if runtime.INTERPRETED:
         return config.interpreter_tiles(n, columns, lanes)
     return config.gpu_tiles(columns, lanes, double)
@@ -61,7 +60,7 @@ def saved_sizes(problem: Problem, options: Options, plug: Plug) -> list[int]:
     n, lanes = problem.input.shape[0], net.lanes if net else 0
     header = 0 if plug.value else _HEADER
     state = n * describe_record(terms, lanes).size if plug.stages else 0
-    return [header, net.table.size if net else 0, n * (3 * lanes), state]
+    return [header, net.table.size if net else 0, n * net.hidden if net else 0, state]
 
 
 def _row_stride(matrix: Tensor) -> int:
@@ -98,7 +97,7 @@ class Pipeline:
         net, terms = _describe(problem, options)
         lanes, double = net.lanes if net else 0, accumulator(input.dtype) is torch.float64
         self.columns = logits + fixed
-        self.tiles = choose_tiles(self.n, self.columns, lanes, double)
+        self.tiles, self.strip_tiles = choose_tiles(self.n, self.columns, lanes, double)
         self.config = Config(
             acc=tl.float64 if double else tl.float32,
             precision=runtime.product_precision(saved.dtype) if net else "ieee",
@@ -220,27 +219,30 @@ class Pipeline:
             state = new(self.n * self.config.record.size)
             self.run_stage(self.plug.pullback, self.state, state, "map", None)
 
-        strips = ceil_div(self.columns, self.tiles.columns)
-        # Without ∂A to accumulate, a program gains nothing by staying on its strip.
-        groups = min(self.row_blocks, ceil_div(_PROGRAMS if net else 2**30, strips)) or 1
+        tiles = self.strip_tiles
+        strips, groups = ceil_div(self.columns, tiles.columns), ceil_div(self.n, tiles.rows) or 1
+        if net is not None:  # each group holds its own ∂A
+            groups = min(groups, ceil_div(_PROGRAMS, strips), ceil_div(self.n, _LEAST_GROUP) or 1)
         shares = traces = sums = None
         summers = summing = 0
         if d_rows is not None or d_scalars is not None:
             shares = new((groups, net.units + 1, self.operands.logits))
             traces = new((groups * strips, net.trace))
         if shares is not None or d_link is not None:
-            summers = min(MULTIPROCESSORS, ceil_div(self.n, 8 * self.tiles.small_rows)) or 1
+            summers = min(MULTIPROCESSORS, ceil_div(self.n, 8 * tiles.small_rows)) or 1
             summing = summers * (net.chunks if net else 1)
             sums = new((summers, self.config.record.sums))
         out = Outputs(d_input, d_target, shares, traces, sums)
         stride = grad.stride(0) if grad is not None and grad.dim() else 0
         tiled = d_input is not None or d_target is not None or shares is not None
-        self._launch_rows(
+        runtime.launch(
             backward.backward,
             summing + tiled * groups * strips,
+            *(self.operands, self.n, *self.numbers),
             *(state, Upstream(grad, stride, self.divisor), out, summers, groups),
-            *(self.plug.gradient, self.plug.class_loss),
-            stages=self.tiles.stages,
+            *(self.plug.gradient, self.plug.class_loss, self.config._replace(tiles=tiles)),
+            warps=tiles.warps,
+            stages=tiles.stages,
         )
         if sums is None:
             return
@@ -248,7 +250,8 @@ class Pipeline:
         if self.shard is not None and traces is not None:
             traces = traces.sum(0, keepdim=True)
             self.shard.all_reduce(traces)
-        walkers = 0 if d_rows is None else net.chunks * min(strips, 2 * MULTIPROCESSORS)
+        walkers = min(ceil_div(self.columns, self.tiles.columns), 4 * MULTIPROCESSORS)
+        programs = 1 + (0 if d_rows is None else net.chunks * walkers)
         partial = Outputs(None, None, shares, traces, sums)
         counts = summers, groups, 0 if traces is None else len(traces)
-        self._launch(backward.parameters, 1 + walkers, partial, *counts, d_rows, d_scalars, d_link)
+        self._launch(backward.parameters, programs, partial, *counts, d_rows, d_scalars, d_link)

@@ -1,6 +1,6 @@
 """Per-row records, which carry results from one launch to the next. See `config.RecordLayout`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -39,6 +39,16 @@ class Closed(NamedTuple):
     dc: tensor
 
 
+class Outputs(NamedTuple):
+    """What the backward kernel writes. Whatever no gradient needs is None."""
+
+    x: Any
+    target: Any
+    shares: Any  # (groups, R + 1, logits): each row group's part of ∂A and ∂b
+    traces: Any  # each tile program's sums over its classes
+    sums: Any  # each summing program's sums over its rows
+
+
 @triton.jit
 def records_of(buffer: tensor, rows: Rows, C: tl.constexpr) -> Record:
     return Record(buffer + rows.index * C.record.size, rows.inside)
@@ -56,7 +66,7 @@ def vector(record: Record, START: tl.constexpr, LANES: tl.constexpr) -> tensor:
 
 
 @triton.jit
-def store_fields(record: Record, START: tl.constexpr, values: tuple[tensor, ...]) -> None:
+def store_fields(record: Record, START: tl.constexpr, values: "tuple[tensor, ...]") -> None:
     for k in tl.static_range(len(values)):
         tl.store(record.pointer + (START + k), values[k], record.inside)
 

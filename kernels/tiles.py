@@ -21,7 +21,7 @@ class Operands(NamedTuple):
     scalars: Any
     link: Any
     table: Any  # the net's effective parameters
-    hidden: Any  # the small net's q, t and d for each row
+    hidden: Any  # the small net's q, t, d and c for each row
     logits: Any  # on this shard
     offset: Any  # of this shard
     total: Any  # logits on all shards
@@ -52,6 +52,7 @@ class Columns(NamedTuple):
     index: tensor
     units: tensor  # the net's centred rows (R, columns)
     bias: tensor  # b
+    alpha: tensor
 
 
 class Tile(NamedTuple):
@@ -63,7 +64,7 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def open_call(ops: Operands, n: tensor, numbers: tuple[tensor, ...], C: tl.constexpr) -> Call:
+def open_call(ops: Operands, n: tensor, numbers: "tuple[tensor, ...]", C: tl.constexpr) -> Call:
     # Triton notices only multiples of 16. Told of smaller ones, it vectorises at C = 1,000 too.
     logits = tl.full((), ops.logits, tl.int32) // C.align * C.align
     return Call(
@@ -148,9 +149,10 @@ def read_columns(call: Call, start: tensor, C: tl.constexpr) -> Columns:
             row = call.ops.rows + linear_rows(tl.full((), block, tl.int32), C.net) * call.logits
             factor = tl.load(call.ops.table + (C.net.table.linear + block))
             bias += factor * tl.load(row + index, index < call.logits, other=0.0)
-        columns = Columns(index, read_units(call, index, C.net), bias)
+        alpha = tl.load(call.ops.table + C.net.table.alpha)
+        columns = Columns(index, read_units(call, index, C.net), bias, alpha)
     else:
-        columns = Columns(index, index, index)
+        columns = Columns(index, index, index, index)
     return columns
 
 
@@ -158,10 +160,9 @@ def read_columns(call: Call, start: tensor, C: tl.constexpr) -> Columns:
 def read_coefficients(call: Call, rows: Rows, C: tl.constexpr) -> tensor:
     """c in z = α x + b + Aᵀ c. Without a net it is a placeholder."""
     if C.net is not None:
-        unit = tl.arange(0, C.net.lanes)
-        pointer = call.ops.hidden + (rows.index[:, None] * 3 + 2) * C.net.lanes + unit[None, :]
-        after = tl.load(call.ops.table + C.net.table.after + unit)
-        c = tl.load(pointer, rows.inside[:, None], other=0.0) * after[None, :]
+        lane = 3 * C.net.lanes + tl.arange(0, C.net.lanes)
+        pointer = call.ops.hidden + rows.index[:, None] * C.net.hidden + lane[None, :]
+        c = tl.load(pointer, rows.inside[:, None], other=0.0)
     else:
         c = rows.weight
     return c
@@ -176,10 +177,12 @@ def soft_cap(call: Call, x: tensor, C: tl.constexpr) -> tensor:
 
 @triton.jit
 def read_logits(call: Call, rows: Rows, column: tensor, C: tl.constexpr) -> tuple[tensor, tensor]:
-    """Capped logits, 0 where masked, and the mask. An ignored row is not read."""
+    """Capped logits, 0 where masked or ignored, and the mask."""
     start = call.ops.x + rows.index * (call.ops.x_stride // C.align * C.align)
-    mask = rows.live[:, None] & (column < call.logits)[None, :]
+    # Leaving ignored rows unread would make this load wait for the labels'.
+    mask = rows.inside[:, None] & (column < call.logits)[None, :]
     x = widen(tl.load(start[:, None] + column[None, :], mask, other=0.0), C.acc)
+    x = tl.where(rows.live[:, None], x, 0.0)
     masked = x == -INF
     return soft_cap(call, tl.where(masked, 0.0, x), C), masked
 
@@ -190,7 +193,7 @@ def form_tile(call: Call, rows: Rows, c: tensor, columns: Columns, C: tl.constex
     z = x
     if C.net is not None:
         # One explicit rounding, so that the forward and backward kernels get the same z.
-        alpha = tl.broadcast_to(tl.load(call.ops.table + C.net.table.alpha), x.shape)
+        alpha = tl.broadcast_to(columns.alpha, x.shape)
         z = tl.fma(alpha, x, product(c, columns.units, C.precision) + columns.bias[None, :])
     open = (columns.index < call.logits + C.fixed)[None, :] & ~masked
     return Tile(columns, x, open, z, tl.where(open, z, -INF))

@@ -155,7 +155,7 @@ def _shifted(state: Record, tile: Tile) -> tensor:
 
 
 @triton.jit
-def _mixture(t: tensor, a: Terms, s: Terms) -> tuple[tensor, Terms, tensor]:
+def _mixture(t: tensor, a: "Terms", s: "Terms") -> tuple[tensor, "Terms", tensor]:
     """log φ, each term's share r_k, and φ' / φ. They hold where φ itself underflows."""
     exponents = ()
     for k in tl.static_range(len(s)):
@@ -175,7 +175,9 @@ def _mixture(t: tensor, a: Terms, s: Terms) -> tuple[tensor, Terms, tensor]:
 
 
 @triton.jit
-def _spread(state: Record, tile: Tile, t: tensor, a: Terms, s: Terms, C: tl.constexpr) -> tensor:
+def _spread(
+    state: Record, tile: Tile, t: tensor, a: "Terms", s: "Terms", C: tl.constexpr
+) -> tensor:
     """What the state's scale multiplies in dz: φ', or φ + lean · φ'."""
     total, lean = tl.full(t.shape, 0, C.acc), field(state, 2)[:, None]
     for k in tl.static_range(len(s)):

@@ -148,7 +148,7 @@ def class_loss(call: Call, state: Record, tile: Tile, mass: tensor, C: tl.conste
         own = tl.where(mass == 0, -1.0, own)  # finite, as in the reference
     shared = call.eps / (1 + call.eps) * field(state, 5)[:, None] / divisor
     slope = tl.where(total_mass == 0, _deformed_log(call, mass, C) / (1 + call.eps), own - shared)
-    return counted(mass, field(state, 4)[:, None] - _shifted(state, tile)) + slope
+    return counted(mass, field(state, 4)[:, None] - _shifted(state, tile) + slope)
 
 
 @triton.jit

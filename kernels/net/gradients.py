@@ -7,14 +7,12 @@ A tile program leaves its share of ∂A and ∂b, and a trace: that share summed
 ⟨dz, ℓ_j⟩ for each block, then ⟨dz, z⟩.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from triton.language import tensor
 
 from ..numerics import add_up, product, sigmoid, softplus
-from ..records import Record, vector
+from ..records import Outputs, Record, vector
 from ..runtime import span
 from ..tiles import Call, Rows, linear_rows, read_parameter_rows, read_units, unit_rows
 from .table import CHUNK
@@ -36,12 +34,12 @@ def add_row_gradients(
     state: Record,
     g: tensor,
     chunk: tensor,
-    totals: tuple[tensor, ...],
+    totals: "tuple[tensor, ...]",
     C: tl.constexpr,
 ) -> tuple[tensor, ...]:
     """Add some rows' part, weighted by `g`, for one chunk of the units."""
     LANES: tl.constexpr = C.net.lanes
-    hidden = Record(call.ops.hidden + rows.index * (3 * LANES), rows.live)
+    hidden = Record(call.ops.hidden + rows.index * C.net.hidden, rows.live)
     t, d = vector(hidden, LANES, LANES), vector(hidden, 2 * LANES, LANES)
     dd, dq = vector(state, C.record.units, LANES), vector(state, C.record.units + LANES, LANES)
     scale = tl.load(call.ops.table + C.net.table.scale + tl.arange(0, LANES))[None, :]
@@ -65,7 +63,7 @@ def add_row_gradients(
 
 @triton.jit
 def store_row_gradients(
-    call: Call, out: tensor, chunk: tensor, totals: tuple[tensor, ...], NET: tl.constexpr
+    call: Call, out: tensor, chunk: tensor, totals: "tuple[tensor, ...]", NET: tl.constexpr
 ) -> None:
     some, unit = chunk * CHUNK + tl.arange(0, CHUNK), tl.arange(0, NET.lanes)[None, :]
     entry, ratio = some[:, None] * NET.lanes + unit, call.ops.table + NET.table.ratio
@@ -123,7 +121,7 @@ def add_traces(start: tensor, count: tensor, LANES: tl.constexpr, NET: tl.conste
 @triton.jit
 def store_rows_gradient(
     call: Call,
-    partial: Any,
+    partial: Outputs,
     summers: tensor,
     groups: tensor,
     traces: tensor,

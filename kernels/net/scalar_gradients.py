@@ -4,13 +4,12 @@ Every effective parameter but the biases is a product of positive factors, so th
 simplest in logarithms: a `log_` variable here is the loss's derivative in one.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from triton.language import tensor
 
 from ..numerics import add_up, sigmoid, softplus
+from ..records import Outputs
 from ..runtime import span
 from ..tiles import Call
 from .gradients import add_traces, unit_sums
@@ -35,7 +34,7 @@ def _through_scale(
 
 @triton.jit
 def store_scalars_gradient(
-    call: Call, partial: Any, summers: tensor, traces: tensor, out: tensor, C: tl.constexpr
+    call: Call, partial: Outputs, summers: tensor, traces: tensor, out: tensor, C: tl.constexpr
 ) -> None:
     NET: tl.constexpr = C.net
     raw, table = call.ops.scalars, call.ops.table

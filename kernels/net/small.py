@@ -30,7 +30,7 @@ def _matrix(start: tensor, TRANSPOSED: tl.constexpr, NET: tl.constexpr) -> tuple
 
 
 @triton.jit
-def _add_product(total: tensor, v: tensor, matrix: tuple[tensor, tensor]) -> tensor:
+def _add_product(total: tensor, v: tensor, matrix: "tuple[tensor, tensor]") -> tensor:
     for chunk in span(0, v.shape[1] // CHUNK):
         total = _add_chunk(total, v, chunk, tl.load(matrix[0] + chunk * matrix[1]))
     return total
@@ -59,7 +59,7 @@ def small_forward(
     SIZE: tl.constexpr,
     NET: tl.constexpr,
 ) -> None:
-    """Reads the partial projections, and writes q, t and d. A program has `SIZE` rows.
+    """Reads the partial projections, and writes q, t, d and c. A program has `SIZE` rows.
 
     Each program works out the entries of the table that depend on the Gram matrix for itself.
     Program 0 also stores them, for later launches.
@@ -111,10 +111,11 @@ def small_forward(
         for _layer in span(1, NET.depth):
             d = gate * _add_product(omega, d, down)
 
-    out = Record(hidden + index * (3 * NET.lanes), index < n)
+    out = Record(hidden + index * NET.hidden, index < n)
     store_vector(out, 0, q)
     store_vector(out, NET.lanes, t)
     store_vector(out, 2 * NET.lanes, d)
+    store_vector(out, 3 * NET.lanes, _by_unit(table, NET.table.after, NET) * d)
 
 
 @triton.jit
@@ -122,7 +123,7 @@ def small_backward(call: Call, rows: Rows, dc: tensor, state: Record, C: tl.cons
     """From c's gradient, store those of d and q in the rows' state."""
     NET: tl.constexpr = C.net
     table = call.ops.table
-    hidden = Record(call.ops.hidden + rows.index * (3 * NET.lanes), rows.inside)
+    hidden = Record(call.ops.hidden + rows.index * NET.hidden, rows.inside)
     t, d = vector(hidden, NET.lanes, NET.lanes), vector(hidden, 2 * NET.lanes, NET.lanes)
     scale = _by_unit(table, NET.table.scale, NET)
     gate, bend = scale * sigmoid(t), scale * d * sigmoid(-t)

@@ -1,0 +1,252 @@
+"""The GEV loss, element by element. `reference/gev.py` gives the formulas and their names."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+from legendretron_fast._options import Options, accumulator
+from legendretron_fast.reference import gev as reference
+
+from . import runtime
+from .config import MULTIPROCESSORS, ceil_div, power_of_two
+from .numerics import INF, expm1, finite_below, log1p, store_rounded, widen
+from .runtime import span
+
+_SWITCH = tl.constexpr(reference._SWITCH)
+_LARGEST_LOG_T = tl.constexpr(reference._LARGEST_LOG_T)
+_BLOCK = 1024  # 16 bytes of a 16-bit dtype for each thread
+_MOST_PROGRAMS = 8 * MULTIPROCESSORS
+
+_constant = lru_cache(maxsize=64)(reference._constant)
+
+
+class _Arrays(NamedTuple):
+    scores: Any
+    target: Any
+    weight: Any
+    pos_weight: Any
+
+
+class _Config(NamedTuple):
+    acc: Any
+    block: int
+    gumbel: bool  # ξ = 0
+    reduction: str
+
+
+@triton.jit
+def _read(array: tensor, start: tensor, n: tensor, C: tl.constexpr) -> tensor:
+    # Under a mask whose edge may fall anywhere, Triton loads one element at a time.
+    index = start + tl.arange(0, C.block)
+    if start + C.block <= n:
+        values = tl.load(array + index)
+    else:
+        values = tl.load(array + index, index < n, other=0.0)
+    return widen(values, C.acc)
+
+
+@triton.jit
+def _write(array: tensor, values: tensor, start: tensor, n: tensor, C: tl.constexpr) -> None:
+    index = start + tl.arange(0, C.block)
+    if start + C.block <= n:
+        store_rounded(array + index, values, None)
+    else:
+        store_rounded(array + index, values, index < n)
+
+
+@triton.jit
+def _cycle(weights: tensor, period: tensor, start: tensor, C: tl.constexpr) -> tensor:
+    """weights[i % period] for a block of i, with only one 64-bit division."""
+    if weights is not None:
+        index = start % period + tl.arange(0, C.block) % tl.minimum(period, C.block).to(tl.int32)
+        values = tl.load(weights + tl.where(index < period, index, index - period))
+    else:
+        values = tl.full((C.block,), 1, C.acc)
+    return values
+
+
+@triton.jit
+def _tail(s: tensor, xi: tensor, C: tl.constexpr) -> tuple[tensor, tensor]:
+    """t and u."""
+    if C.gumbel:
+        log_t, u = -s, tl.full(s.shape, 1, C.acc)
+    else:
+        x = -finite_below(-xi * s)
+        log_t = tl.where(x <= -1, tl.where(xi > 0, INF, -INF), -log1p(x) / xi)
+        u = tl.where(x <= -1, 0.0, 1 + x)
+    return tl.exp(tl.where(log_t > _LARGEST_LOG_T, _LARGEST_LOG_T, log_t)), u
+
+
+@triton.jit
+def _label_losses(s: tensor, xi: tensor, c: tensor, C: tl.constexpr) -> tuple[tensor, tensor]:
+    """L0 and L1."""
+    TERMS: tl.constexpr = 21 if C.acc == tl.float64 else 12
+    DEPTH: tl.constexpr = 64 if C.acc == tl.float64 else 16
+    t, u = _tail(s, xi, C)
+    series = tl.full(s.shape, 0, C.acc)
+    for n in span(TERMS, 0, -1):
+        order = tl.full((), n, C.acc)
+        series = t * (1 / order) * (1 / (order - xi) - series)
+    r = t + (2 * DEPTH + 1 + xi)
+    for n in span(DEPTH, 0, -1):
+        order = tl.full((), n, C.acc)
+        r = t + (2 * order - 1 + xi) - order * (order + xi) / r
+    small, l0, l1 = t <= _SWITCH, u * (tl.exp(-t) / r), u * series
+    return tl.where(small, l1 + (s - c), l0), tl.where(small, l1, l0 - (s - c))
+
+
+@triton.jit
+def _excess(mass: tensor, loss: tensor, floor: tensor) -> tensor:
+    """loss − floor. An infinite part that has no mass counts for nothing."""
+    return tl.where((mass == 0) & ((loss == INF) | (floor == INF)), 0.0, loss - floor)
+
+
+@triton.jit
+def _excesses(
+    s: tensor, negative: tensor, positive: tensor, xi: tensor, c: tensor, C: tl.constexpr
+) -> tuple[tensor, tensor]:
+    """How far L0 and L1 lie above their values at the best score for this label."""
+    total = positive + negative
+    q = positive / tl.where(total == 0, 1.0, total)
+    # Not q itself: a GPU's quotient of equal numbers need not be 1.
+    never, always = (q <= 0) | (positive == 0), (total != 0) & ((q >= 1) | (negative == 0))
+    floor0 = tl.where(always, tl.where(xi < 0, -1 / xi - c, INF), 0.0)
+    floor1 = tl.where(never, tl.where(xi > 0, c + 1 / xi, INF), 0.0)
+    soft = ~(never | always)
+    if tl.max(soft.to(tl.int32)) > 0:
+        log_t = tl.log(-tl.log(tl.where(soft, q, 0.5)))
+        best0, best1 = _label_losses(-log_t if C.gumbel else expm1(-xi * log_t) / xi, xi, c, C)
+        floor0, floor1 = tl.where(soft, best0, floor0), tl.where(soft, best1, floor1)
+    l0, l1 = _label_losses(s, xi, c, C)
+    return _excess(negative, l0, floor0), _excess(positive, l1, floor1)
+
+
+@triton.jit(do_not_specialize=["n", "period", "pos_period"])
+def gev_losses(
+    arrays: _Arrays,
+    n: tl.int64,
+    period: tl.int64,
+    pos_period: tl.int64,
+    xi: tl.float64,
+    c: tl.float64,
+    out: tensor,
+    C: tl.constexpr,
+) -> None:
+    """Writes the losses, or each program's sum of them. The programs take blocks in turn."""
+    shape, constant = tl.full((), xi, C.acc), tl.full((), c, C.acc)
+    total = tl.full((C.block,), 0, C.acc)
+    for block in span(tl.program_id(0), (n + (C.block - 1)) // C.block, tl.num_programs(0)):
+        start = tl.full((), block, tl.int64) * C.block
+        s, y = _read(arrays.scores, start, n, C), _read(arrays.target, start, n, C)
+        negative, positive = 1 - y, y * _cycle(arrays.pos_weight, pos_period, start, C)
+        l0, l1 = _excesses(s, negative, positive, shape, constant, C)
+        losses = (negative * l0 + positive * l1) * _cycle(arrays.weight, period, start, C)
+        if C.reduction == "none":
+            _write(out, losses, start, n, C)
+        else:
+            total += tl.where(start + tl.arange(0, C.block) < n, losses, 0.0)
+    if C.reduction != "none":
+        tl.store(out + tl.program_id(0), tl.sum(total))
+
+
+@triton.jit(do_not_specialize=["count", "divisor"])
+def gev_total(
+    subtotals: tensor, count: tl.int32, divisor: tl.int64, out: tensor, LANES: tl.constexpr
+) -> None:
+    """One program adds the subtotals."""
+    index = tl.arange(0, LANES)
+    total = tl.sum(tl.load(subtotals + index, index < count, other=0.0))
+    store_rounded(out, total / divisor, None)
+
+
+@triton.jit(do_not_specialize=["n", "period", "pos_period"])
+def gev_gradients(
+    arrays: _Arrays,
+    n: tl.int64,
+    period: tl.int64,
+    pos_period: tl.int64,
+    xi: tl.float64,
+    c: tl.float64,
+    grad: tensor,
+    d_scores: tensor,
+    d_target: tensor,
+    C: tl.constexpr,
+) -> None:
+    """Writes the gradients. A program has one block."""
+    shape, constant = tl.full((), xi, C.acc), tl.full((), c, C.acc)
+    start = tl.program_id(0).to(tl.int64) * C.block
+    s, y = _read(arrays.scores, start, n, C), _read(arrays.target, start, n, C)
+    pos_weight = _cycle(arrays.pos_weight, pos_period, start, C)
+    g = _read(grad, start, n, C) if C.reduction == "none" else widen(tl.load(grad), C.acc)
+    if C.reduction == "mean":
+        g /= n
+    g = g * _cycle(arrays.weight, period, start, C)
+    if d_scores is not None:
+        t, _u = _tail(s, shape, C)
+        _write(d_scores, g * ((1 - y) * tl.exp(-t) + y * pos_weight * expm1(-t)), start, n, C)
+    if d_target is not None:
+        l0, l1 = _excesses(s, 1 - y, y * pos_weight, shape, constant, C)
+        _write(d_target, g * (pos_weight * l1 - l0), start, n, C)
+
+
+def _prepare(arrays: _Arrays, options: Options) -> tuple[tuple[Any, ...], _Config]:
+    """The arguments that both passes start with, and the constants."""
+    n, gumbel = arrays.scores.numel(), abs(options.xi) < reference._GUMBEL
+    xi = 0.0 if gumbel else float(options.xi)
+    periods = [1 if weights is None else len(weights) for weights in arrays[2:]]
+    block = min(power_of_two(n, 2), 2**16) if runtime.INTERPRETED else _BLOCK
+    acc = tl.float64 if arrays.scores.dtype is torch.float64 else tl.float32
+    return (arrays, n, *periods, xi, _constant(xi)), _Config(acc, block, gumbel, options.reduction)
+
+
+def gev_saved_size(*_: object) -> int:
+    return 0
+
+
+def gev_forward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    options: Options,
+    differentiable: bool,
+) -> tuple[Tensor, Tensor]:
+    arguments, config = _prepare(_Arrays(input, target, weight, pos_weight), options)
+    n, reduces = input.numel(), options.reduction != "none"
+    result = input.new_empty(() if reduces else input.shape, dtype=options.out_dtype or input.dtype)
+    saved = input.new_empty(0, dtype=accumulator(input.dtype))
+    programs = min(_MOST_PROGRAMS, ceil_div(n, config.block))
+    out = saved.new_empty(programs) if reduces else result
+    with runtime.on_device_of(input):
+        runtime.launch(gev_losses, programs, *arguments, out, config)
+        if reduces:
+            divisor = n if options.reduction == "mean" else 1
+            lanes = power_of_two(_MOST_PROGRAMS)
+            runtime.launch(gev_total, 1, out, programs, divisor, result, lanes)
+    return result, saved
+
+
+def gev_backward(
+    grad: Tensor,
+    saved: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    options: Options,
+    needs: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    arguments, config = _prepare(_Arrays(input, target, weight, pos_weight), options)
+    d_input = input.new_empty(input.shape) if needs[0] else None
+    d_target = target.new_empty(target.shape) if needs[1] else None
+    programs = ceil_div(input.numel(), config.block)
+    with runtime.on_device_of(input):
+        tensors = grad.contiguous(), d_input, d_target
+        runtime.launch(gev_gradients, programs, *arguments, *tensors, config)
+    return d_input, d_target, None, None
