@@ -75,7 +75,14 @@ class Solver {
     const double survey_cost = double(entries + problem_.features) * double(scores_.size());
     const uint64_t began = work_;
     while (!queue_.empty() && double(work_ - began) < kSurveysPerDescent * survey_cost) {
-      if (sweep() <= target) break;
+      const uint64_t before = work_;
+      const Tally tally = sweep(queue_.size());
+      const double deviation = std::sqrt(tally.squares / std::max(tally.unsolved, 1.0));
+      slack_ = std::min(1.0, kSlackDeviations * deviation);
+      if (tally.gap <= target) break;
+      const auto finished = [](const Block& block) { return block.size == 0; };
+      queue_.erase(std::remove_if(queue_.begin(), queue_.end(), finished), queue_.end());
+      revisit_worst(tally.gap, work_ - before);
     }
   }
 
@@ -85,6 +92,8 @@ class Solver {
   static constexpr size_t kNewDuals = 16;          // that a survey may add to a short list
   static constexpr double kSurveysPerDescent = 8;  // the most work between two surveys
   static constexpr double kSlackDeviations = 0.5;  // of the unsolved duals' h
+  static constexpr double kWorstMultiple = 2;      // of the mean gap, for a block to be revisited
+  static constexpr double kRevisitShare = 0.1;     // of those blocks' gap, at which revisits end
   static constexpr size_t kSweepCost = 4;          // of a multiply-add in a sweep; a survey's is 1
 
   struct Dual {
@@ -95,7 +104,7 @@ class Solver {
   // An example, with its first `size` duals still in play.
   struct Block {
     size_t example, first, size;
-    double inverse_norm;
+    double inverse_norm, gap;
   };
 
   Row row(size_t i) const {
@@ -184,7 +193,7 @@ class Solver {
       // An all-zero row gets a huge finite step, which sends its duals to the cap.
       double norm = std::numeric_limits<double>::min();
       for (size_t f = 0; f < x.size; ++f) norm += x.values[f] * x.values[f];
-      queue_.push_back({i, first, duals.size() - first, 1 / norm});
+      queue_.push_back({i, first, duals.size() - first, 1 / norm, 0});
     }
     duals.insert(duals.end(), at_cap_.begin(), at_cap_.end());
   }
@@ -203,6 +212,7 @@ class Solver {
 
     const double offset = 1 - weights_.dot(x, label);
     double total = 0;
+    block.gap = 0;
     for (size_t e = 0; e < block.size;) {
       const double b = duals[e].value, h = offset + weights_.dot(x, duals[e].rival);
       if (settled(h, b, cap)) {
@@ -210,12 +220,13 @@ class Solver {
         continue;
       }
       const double gap = gap_of(h, b, cap);
-      tally.gap += gap;
+      block.gap += gap;
       tally.squares += gap > 0 ? h * h : 0;
       tally.unsolved += gap > 0;
       total += b;
       block_[e++] = h * block.inverse_norm + b;
     }
+    tally.gap += block.gap;
     for (size_t e = 0; e < block.size; ++e) block_[e] += total;
     solve_subproblem(block_.data(), block.size, cap, sorted_.data());
 
@@ -228,12 +239,10 @@ class Solver {
     if (moved != 0) weights_.add(x, moved, label);
   }
 
-  // One pass in random order. Returns the gap that the duals in play showed when visited.
-  double sweep() {
-    const size_t count = queue_.size();
+  // Visits the first `count` blocks in random order, and adds up what they showed on arrival.
+  Tally sweep(size_t count) {
     for (size_t q = count; q > 1; --q) std::swap(queue_[q - 1], queue_[random_below(q)]);
     Tally tally;
-    size_t kept = 0;
     for (size_t q = 0; q < count; ++q) {
       // The order defeats the hardware's prefetcher.
       if (q + 4 < count) {
@@ -249,12 +258,25 @@ class Solver {
         __builtin_prefetch(duals_.data() + queue_[q + 2].first);
       }
       update(queue_[q], tally);
-      if (queue_[q].size) queue_[kept++] = queue_[q];
     }
-    queue_.resize(kept);
-    const double deviation = std::sqrt(tally.squares / std::max(tally.unsolved, 1.0));
-    slack_ = std::min(1.0, kSlackDeviations * deviation);
-    return tally.gap;
+    return tally;
+  }
+
+  // Similar examples with different labels undo each other's steps, and come to hold most of the
+  // gap. Spends about `work` on such blocks alone.
+  void revisit_worst(double gap, uint64_t work) {
+    const double bar = kWorstMultiple * gap / double(queue_.size() + 1);
+    size_t count = 0;
+    for (Block& block : queue_) {
+      if (block.gap > bar) std::swap(block, queue_[count++]);
+    }
+    const uint64_t end = work_ + work;
+    double enough = 0;
+    while (work_ < end) {
+      const double left = sweep(count).gap;
+      if (left <= enough) break;
+      enough = std::max(enough, kRevisitShare * left);
+    }
   }
 
   const Problem problem_;

@@ -10,7 +10,7 @@ SCORES = torch.tensor([0.9, 0.2, 0.4, -0.5, 0.1], dtype=torch.float64)
 LABELS = torch.tensor([1, 1, 0, 0, 0])
 
 
-@pytest.fixture(params=["squared_hinge", "square"])
+@pytest.fixture(params=["squared_hinge", "cubed_hinge", "square"])
 def surrogate(request):
     return request.param
 
@@ -18,12 +18,15 @@ def surrogate(request):
 def double_sum(scores, labels, margin, surrogate):
     scores = scores.detach().double().requires_grad_()
     shortfall = margin - (scores[labels == 1, None] - scores[labels == 0])
-    loss = (shortfall if surrogate == "square" else shortfall.relu()).square().mean()
+    shortfall = shortfall if surrogate == "square" else shortfall.relu()
+    loss = (shortfall ** (3 if surrogate == "cubed_hinge" else 2)).mean()
     return {"loss": loss, "input": torch.autograd.grad(loss, scores)[0]}
 
 
 def test_check_values():
     assert PairwiseAUCLoss(surrogate="square")(SCORES, LABELS).item() == pytest.approx(0.465)
+    cubed = PairwiseAUCLoss(0.3, surrogate="cubed_hinge")(SCORES, LABELS)
+    assert cubed.item() == pytest.approx(133 / 6000, abs=1e-15)
     result = evaluate(PairwiseAUCLoss(), SCORES, LABELS)
     assert result["loss"].item() == pytest.approx(263 / 600, abs=1e-15)
     assert (30 * result["input"]).tolist() == pytest.approx([-7, -24, 17, 3, 11], abs=1e-13)

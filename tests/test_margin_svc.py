@@ -92,6 +92,7 @@ def test_matches_a_generic_solver(kind, C):
     np.testing.assert_allclose(model.coef_, W, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
 def test_more_rivals_than_one_survey_lists():
     X, y = problem("normal", n=40, features=3, classes=40)
     W, minimum = generic_fit(X, y, np.full(40, 0.02))
@@ -121,13 +122,13 @@ def test_balanced_classes_weigh_the_same():
     np.testing.assert_array_equal(exact(class_weight="balanced").fit(X, y).coef_, by_hand.coef_)
 
 
-@pytest.mark.parametrize("tol", [0.3, 1e-2, 1e-4])
-def test_the_reported_gap_bounds_the_distance_to_the_minimum(tol):
+def test_the_reported_gap_bounds_the_distance_to_the_minimum():
     X, y = problem("normal", n=200, features=10, classes=20)
     minimum = exact(tol=1e-9).fit(X, y).objective_
-    model = exact(tol=tol).fit(X, y)
-    assert model.objective_ == pytest.approx(objective(model.coef_, X, y, 1.0), rel=1e-12)
-    assert 0 < model.objective_ - minimum <= model.duality_gap_ <= tol * model.objective_
+    for tol in 0.3, 1e-2, 1e-4:
+        model = exact(tol=tol).fit(X, y)
+        assert model.objective_ == pytest.approx(objective(model.coef_, X, y, 1.0), rel=1e-12)
+        assert 0 < model.objective_ - minimum <= model.duality_gap_ <= tol * model.objective_
 
 
 def test_sparse_dense_and_shuffled_input_give_one_model():

@@ -1,5 +1,7 @@
 """AUC surrogates over all positive-negative pairs, without forming the pairs."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,25 +20,39 @@ def _square(scores: Tensor, positive: Tensor, margin: float) -> Tensor:
     return variances[0] + variances[1] + (margin - means[0] + means[1]).square()
 
 
-def _squared_hinge(scores: Tensor, positive: Tensor, margin: float) -> Tensor:
+def _running(increments: Tensor) -> Tensor:
+    """A total at each sorted score, from its increments between neighbours."""
+    return F.pad(increments.cumsum(0), (1, 0))
+
+
+def _hinge(scores: Tensor, positive: Tensor, margin: float, cubed: bool = False) -> Tensor:
     """Lift the negatives by the margin, then walk up the sorted scores.
 
-    A negative pays the squared distance to each positive below it. The count of those positives,
-    their summed distances and their summed squares all grow by non-negative steps, so nothing
+    A negative pays a power of its distance to each positive below it. The count of those positives
+    and the sums of each power of their distances all grow by non-negative steps, so nothing
     cancels, wherever the scores lie.
     """
     lifted, order = torch.where(positive, scores, scores + margin).sort()
     positive = positive[order]
     step = lifted.diff()
-    count = positive.cumsum(0)[:-1]
-    growth = count * step
-    distances = growth.cumsum(0)
-    squares = (step * (2 * distances - growth)).cumsum(0)
+    growth = positive.cumsum(0)[:-1] * step
+    distances = _running(growth)[:-1]
+    powers = _running(step * (2 * distances + growth))
+    if cubed:
+        powers = _running(step * (3 * powers[:-1] + step * (3 * distances + growth)))
     pairs = positive.sum() * (~positive).sum()
-    return (F.pad(squares, (1, 0))[: scores.shape[0]] * ~positive).sum() / pairs.clamp_min(1)
+    return (powers * ~positive).sum() / pairs.clamp_min(1)
 
 
-_SURROGATES = {"squared_hinge": _squared_hinge, "square": _square}
+def _cubed_hinge(scores: Tensor, positive: Tensor, margin: float) -> Tensor:
+    return _hinge(scores, positive, margin, cubed=True)
+
+
+_SURROGATES: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
+    "squared_hinge": _hinge,
+    "cubed_hinge": _cubed_hinge,
+    "square": _square,
+}
 
 
 def pairwise_auc_loss(
@@ -62,8 +78,9 @@ class PairwiseAUCLoss(nn.Module):
 
     Args:
         margin: by how much a positive should outscore a negative.
-        surrogate: "squared_hinge" is `relu(margin - p + q) ** 2`, in O(N log N) time. "square" is
-            `(margin - p + q) ** 2`, in O(N).
+        surrogate: "squared_hinge" is `relu(margin - p + q) ** 2`, and "cubed_hinge" has power 3
+            (Yan et al., 2003), both in O(N log N) time. "square" is `(margin - p + q) ** 2`,
+            in O(N).
     """
 
     def __init__(self, margin: float = 1.0, *, surrogate: str = "squared_hinge") -> None:
