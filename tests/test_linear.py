@@ -1,6 +1,7 @@
 """`LinearLoss` against the unfused loss: values, gradients and predictions."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -114,11 +115,11 @@ def test_nan_features_stay_in_their_row(backend):
     assert head(**tensors, target=y).isnan().tolist() == [False, False, True, False, False, False]
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("dtype", "autocast"),
+    [(torch.float32, False), *itertools.product([torch.bfloat16, torch.float16], [False, True])],
+)
 def test_as_accurate_as_unfused_pytorch_in_the_same_dtypes(fused, dtype, autocast):
-    if autocast and dtype is torch.float32:
-        pytest.skip("autocast is for half precision")
     criterion = make_loss("legendretron", 200, fused, torch.float32)
     tensors, y = head_batch(criterion, (21,), 200, fused, torch.float32 if autocast else dtype)
     truth = head_results(Unfused(twin(criterion)), {n: t.double() for n, t in tensors.items()}, y)
@@ -131,6 +132,17 @@ def test_as_accurate_as_unfused_pytorch_in_the_same_dtypes(fused, dtype, autocas
         assert error(value, truth[name]) <= 3 * max(error(plain[name], truth[name]), floor), name
 
 
+@pytest.mark.parametrize("onednn", [True, False])
+def test_a_large_float32_weight_with_either_matrix_product(onednn, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    criterion = make_loss("legendretron", 4099, CPU, torch.float32)
+    tensors, y = head_batch(criterion, (21,), 4099, CPU, torch.float32, width=257)
+    tensors["features"] = tensors["features"].T.contiguous().T / 8
+    tensors["bias"] = tensors["bias"].repeat_interleave(2)[::2]
+    truth = head_results(Unfused(twin(criterion)), {n: t.double() for n, t in tensors.items()}, y)
+    assert_close(head_results(LinearLoss(criterion, chunk_rows=10), tensors, y), truth, 1e-5)
+
+
 def test_bfloat16_gradients_over_1024_chunks_are_as_good_as_over_one():
     criterion = lf.CrossEntropyLoss()
     tensors, y = head_batch(criterion, (1024,), CLASSES, CPU, torch.bfloat16)
@@ -138,6 +150,14 @@ def test_bfloat16_gradients_over_1024_chunks_are_as_good_as_over_one():
     one, many = [head_results(LinearLoss(criterion, chunk_rows=n), tensors, y) for n in (1024, 1)]
     for name in ("weight", "bias"):
         assert error(many[name], truth[name]) <= 1.1 * error(one[name], truth[name]) < 0.02
+
+
+def test_a_half_precision_weight_gradient_in_blocks_of_classes():
+    criterion = lf.CrossEntropyLoss()
+    tensors, y = head_batch(criterion, (9,), 2500, CPU, torch.bfloat16, width=16)
+    plain = head_results(Unfused(twin(criterion)), tensors, y)["weight"]
+    ours = head_results(LinearLoss(criterion, chunk_rows=4), tensors, y)["weight"]
+    assert error(ours, plain) < torch.finfo(torch.bfloat16).eps
 
 
 def test_a_float16_loss_scale_comes_before_rounding(fused):

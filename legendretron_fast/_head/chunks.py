@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._options import Options, accumulator
+from . import products
 
 # A chunk's logits and their gradient together. At 50,257 classes this is 256 rows, and leaves
 # room under 128 MiB for the net's gradient and the matrix product's own buffers.
@@ -69,7 +70,7 @@ def with_plan_dtype(head: Head, plan: Plan) -> Head:
 
 
 def chunks(head: Head, plan: Plan) -> Iterator[tuple[slice | Tensor, Tensor, Tensor]]:
-    """Which rows a chunk has, their features, and their logits, which the next chunk overwrites.
+    """Which rows a chunk has, their features, and their logits, which the next may overwrite.
 
     `head` comes from `with_plan_dtype`. An ignored row's features may hold anything, so on the
     CPU such rows are left out. Finding them would stall a GPU, so there they are zeroed.
@@ -88,9 +89,4 @@ def chunks(head: Head, plan: Plan) -> Iterator[tuple[slice | Tensor, Tensor, Ten
         part = features[which].to(plan.dtype)
         if ignored is not None:
             part = part.masked_fill(ignored[which, None], 0.0)
-        logits = buffer[: len(part)]
-        if bias is None:
-            torch.mm(part, weight.T, out=logits)
-        else:
-            torch.addmm(bias, part, weight.T, out=logits)
-        yield which, part, logits
+        yield which, part, products.logits(part, weight, bias, buffer)

@@ -10,18 +10,10 @@ from .. import _execute
 from .._backends import wants_reference
 from .._operations import LOSS
 from .._options import Options, accumulator
+from . import products
 from .chunks import Head, Plan, chunks, spread, with_plan_dtype
 
 Gradients = list[Tensor | None]
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """total += a b, or total = a b if `first`, with nothing rounded to half precision."""
-    beta = 0 if first else 1
-    if a.is_cuda and a.dtype is not total.dtype:
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
-    else:
-        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
 
 
 def _chunk_loss(
@@ -62,9 +54,9 @@ def sweep(
             got: Any
             losses[which], got = _chunk_loss(operands, options, upstream[which], chunk_needs)
             if d_features is not None:
-                d_features[which] = (got[0] @ head.weight).to(wide)
+                d_features[which] = products.features_gradient(got[0], head.weight).to(wide)
             if d_weight is not None:
-                _add_product(d_weight, got[0].T, part, first)
+                products.add_weight_gradient(d_weight, got[0], part, first)
             if d_bias is not None:
                 d_bias += got[0].sum(0, dtype=wide)
             if d_target is not None:

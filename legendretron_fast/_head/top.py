@@ -1,6 +1,7 @@
 """The most probable classes of each row, also when the classes are sharded."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _execute
@@ -8,6 +9,8 @@ from .._operations import NET, SQUASH
 from .._options import HINGES, Options, Shard, accumulator
 from ..reference import canonical, pipeline
 from .chunks import Head, Plan, chunk_rows, chunks, with_plan_dtype
+
+_FEWEST_ROWS = 8  # in a slice
 
 
 def gathered(shard: Shard, part: Tensor) -> Tensor:
@@ -26,7 +29,7 @@ def scores(logits: Tensor, rows: Tensor | None, scalars: Tensor | None, options:
     z = _execute.forward(NET, (logits, rows, scalars), options._replace(out_dtype=wide), False)[0]
     shard = options.shard
     if options.loss == "softmax+" and (shard is None or shard.rank == shard.world - 1):
-        z = torch.nn.functional.pad(z, (0, 1))
+        z = F.pad(z, (0, 1))
     return z
 
 
@@ -37,10 +40,8 @@ def best(z: Tensor, k: int, shard: Shard | None) -> tuple[Tensor, Tensor]:
     values, indices = z.max(1, keepdim=True) if k == 1 else z.topk(local)
     if shard is None:
         return values, indices
-    values = gathered(shard, torch.nn.functional.pad(values, (0, k - local), value=-torch.inf))
-    indices = gathered(
-        shard, torch.nn.functional.pad(indices + shard.offset, (0, k - local), value=-1)
-    )
+    values = gathered(shard, F.pad(values, (0, k - local), value=-torch.inf))
+    indices = gathered(shard, F.pad(indices + shard.offset, (0, k - local), value=-1))
     values, indices = values.transpose(0, 1).flatten(1), indices.transpose(0, 1).flatten(1)
     # Padding ties with masked classes, and two stable sorts put it behind them.
     order = (indices < 0).to(torch.uint8).argsort(dim=1, stable=True)
@@ -60,7 +61,7 @@ def _sharded_log_prob(z: Tensor, top: Tensor, link: Tensor | None, shard: Shard)
     return canonical._log_phi(top - peak - tau, w, s)
 
 
-def _rank_chunk(logits: Tensor, head: Head, k: int, options: Options) -> tuple[Tensor, Tensor]:
+def _rank(logits: Tensor, head: Head, k: int, options: Options) -> tuple[Tensor, Tensor]:
     z = scores(logits, head.rows, head.scalars, options)
     top, indices = best(z, k, options.shard)
     if options.loss in HINGES:
@@ -79,11 +80,14 @@ def topk(head: Head, plan: Plan, k: int) -> tuple[Tensor, Tensor]:
     features = head.features
     values = features.new_empty(len(features), k, dtype=accumulator(plan.dtype))
     indices = features.new_empty(len(features), k, dtype=torch.int64)
-    if plan.chunk_rows is None:
-        # Up to four chunk-sized arrays are alive here, against two in training.
-        plan = plan._replace(chunk_rows=max(chunk_rows(head, plan) // 2, 1))
+    # Ranking makes up to three more arrays like its input, so it takes a chunk in slices. The
+    # CPU's are smaller, since malloc keeps several freed blocks of this size.
+    step = max(chunk_rows(head, plan) // (16 if features.is_cpu else 4), _FEWEST_ROWS)
     with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
         head = with_plan_dtype(head, plan)
         for which, _, logits in chunks(head, plan):
-            values[which], indices[which] = _rank_chunk(logits, head, k, plan.options)
+            outputs = values[which].split(step), indices[which].split(step)
+            for x, value, index in zip(logits.split(step), *outputs, strict=True):
+                value[:], index[:] = _rank(x, head, k, plan.options)
+            del logits, x
     return values, indices
