@@ -12,6 +12,10 @@ constexpr int kMaxTerms = 8;
 
 enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16 };
 
+constexpr Index element_bytes(Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+}
+
 // Rows of adjacent elements, `stride` elements apart. An absent tensor is false.
 struct Matrix {
   void* data = nullptr;

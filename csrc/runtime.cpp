@@ -79,8 +79,7 @@ Range piece(Index size, Index unit, int part, int parts) {
 }
 
 void prefer_huge_pages(const Matrix& output) {
-  const int size = output.dtype == Dtype::kFloat64 ? 8 : output.dtype == Dtype::kFloat32 ? 4 : 2;
-  if (output) advise_huge_pages(output.data, output.rows * output.cols * size);
+  advise_huge_pages(output.data, output.rows * output.cols * element_bytes(output.dtype));
 }
 
 void throw_bad_label(Index label, Index row, Index classes, Index ignore_index) {
@@ -88,13 +87,6 @@ void throw_bad_label(Index label, Index row, Index classes, Index ignore_index) 
   throw std::out_of_range("target " + to_string(label) + " is out of bounds in row " +
                           to_string(row) + ": labels must be from 0 to " + to_string(classes - 1) +
                           ", or ignore_index (" + to_string(ignore_index) + ")");
-}
-
-void throw_bad_link(int term, double weight, double rate) {
-  using std::to_string;
-  throw std::invalid_argument("the link's weights and rates must be positive, but term " +
-                              to_string(term) + " has " + to_string(weight) + " and " +
-                              to_string(rate));
 }
 
 // Aligned by hand, with the offset in the byte before: glibc's aligned allocation misses its

@@ -27,7 +27,6 @@ Range piece(Index size, Index unit, int part, int parts);
 void prefer_huge_pages(const Matrix& output);
 
 [[noreturn]] void throw_bad_label(Index label, Index row, Index classes, Index ignore_index);
-[[noreturn]] void throw_bad_link(int term, double weight, double rate);
 
 void* allocate(std::size_t bytes, bool zeroed);
 void release(void* memory);

@@ -1,4 +1,4 @@
-"""Argument checks. They read shapes and options only, so they never wait for a GPU."""
+"""Argument checks. They read values on the CPU only, so they never wait for a GPU."""
 
 from math import inf
 
@@ -256,11 +256,25 @@ def check_gev(
             raise ValueError(f"{name} requires a gradient, but weights get none: detach it")
 
 
-def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
-    """Name a label that is out of range, where reading it neither waits nor breaks a trace."""
+def _readable(tensor: Tensor) -> bool:
+    """Whether reading the values neither waits for a GPU nor breaks a trace."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return
-    if labels.is_cpu and type(labels) is Tensor:
+        return False
+    return tensor.is_cpu and type(tensor) is Tensor
+
+
+def check_positive(link: Tensor) -> None:
+    if _readable(link):
+        for term, (weight, rate) in enumerate(zip(*link.tolist(), strict=True)):
+            if not (weight > 0 and rate > 0):
+                raise ValueError(
+                    f"the link's weights and rates must be positive, but term {term} has "
+                    f"{weight} and {rate}"
+                )
+
+
+def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
+    if _readable(labels):
         labels = labels.long()
         bad = labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]
         if len(bad):

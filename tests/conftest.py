@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,11 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from support import Backend, available
+
+if os.environ.get("TRITON_INTERPRET") == "1" and not available("triton"):
+    import quick_interpreter
+
+    quick_interpreter.install()
 
 
 def _backend(name):
@@ -36,3 +42,20 @@ def _seed():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    """Each test may compile the same `forward` again without meeting the limit on that."""
+    yield
+    if "torch._dynamo" in sys.modules and torch._dynamo.utils.counters.get("stats"):
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+
+
+@pytest.fixture
+def poisoned_outputs():
+    """`torch.empty` fills with NaN, so an output that a kernel leaves unwritten shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -119,8 +119,7 @@ def assert_accurate(criterion, x, y):
     """Against float64 truth, allow three times plain PyTorch's error in the same dtypes."""
     upstream = None
     if criterion.reduction == "none":
-        shape = y.shape if not y.is_floating_point() else y.sum(min(1, y.dim() - 1)).shape
-        upstream = torch.randn(shape).to(x)
+        upstream = torch.randn(twin(criterion)(x, y).shape).to(x)
     wide = y.double() if y.is_floating_point() else y
     truth = evaluate(twin(criterion), x.double(), wide, upstream)
     ours = evaluate(criterion, x, y, upstream)

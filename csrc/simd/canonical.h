@@ -6,7 +6,6 @@
 // −ρ_k = −Σ m_i r_ki in a_k, −ν_k = −Σ m_i r_ki t_i in s_k, and J = Σ s_k ρ_k in τ.
 #pragma once
 
-#include "runtime.h"
 #include "simd/convert.h"
 #include "simd/row_loss.h"
 
@@ -25,7 +24,6 @@ class Canonical final : public RowLoss {
       // ∂a and ∂s in the stored parameters.
       slopes_[k] = pinned_ ? 1 : 1 / first[k];
       slopes_[free_ + k] = pinned_ ? s_[k] / (1 + exp(second[k])) : 1;
-      if (!pinned_ && !(first[k] > 0 && second[k] > 0)) throw_bad_link(k, first[k], second[k]);
     }
     if (pinned_) a_[free_] = 0, s_[free_] = 1;
     if (fenchel_young_) {

@@ -68,9 +68,9 @@ class Hinge final : public RowLoss {
   // The largest margin in place of their sum; the first class wins a tie.
   static void keep_worst(State& s, const Span& span) {
     const Real top = largest(span.z, span.padded, -kInf);
-    const Real below = kSingle ? __builtin_nextafterf(top, -kInf) : __builtin_nextafter(top, -kInf);
+    const auto holds_top = [top](Vec v) { return any_greater(v == top ? splat(1) : Vec{}, Vec{}); };
     Index i = 0;
-    while (i + kLanes < span.padded && !any_greater(load(span.z + i), splat(below))) i += kLanes;
+    while (i + kLanes < span.padded && !holds_top(load(span.z + i))) i += kLanes;
     while (i + 1 < span.padded && span.z[i] != top) ++i;
     s.worst = i;
     s.active = 1;

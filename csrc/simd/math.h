@@ -47,10 +47,13 @@ LF_INLINE Reduced reduce(Vec x) {
 
 }  // namespace detail
 
-// For x up to 88 (709 in float64), error 1.5. Results that would be subnormal may be 0.
+// For x up to 88 (709 in float64), error 2. Results that would be subnormal may be 0.
 LF_INLINE Vec exp(Vec x) {
   const auto [scale, r, series] = detail::reduce(x);
-  return scale * (series * r + 1);
+  if constexpr (!kSingle) return scale * (series * r + 1);
+  // Two terms shorter than Taylor's: fitted for the least relative error, 1.05e-7.
+  const Vec high = (r * Real(0.00831252709) + Real(0.0418901592)) * r + Real(0.166671142);
+  return scale * (((high * r + Real(0.499992311)) * r + 1) * r + 1);
 }
 
 // exp(x) − 1 over the same range, error 3.

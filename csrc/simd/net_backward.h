@@ -19,7 +19,8 @@ void find_pull(const Batch& batch, const Saved& saved, const Effective& net,
     t.each(&net, [] {}, [&] {
       upstream(t);
       t.fill_masked(t.z, 0);
-      add_dots(t.z, t.rows, t.w, units, t.padded, pull + (task.split * batch.live + t.row) * units);
+      Real* out = pull + (task.split * batch.live + t.row) * units;
+      add_dots(t.z, t.rows, t.w, units, t.padded, out, t.upcoming());
     });
   });
   batch.add_up(pull, units);
@@ -112,7 +113,7 @@ class NetBackward {
     Index written = 0;
     if (shape_.blocks > 1 && t.owns_block()) {
       combine({symmetric_, gram_rows_, 1, gram_rows_}, gram_rows_, t.w, t.padded,
-              [sums](Index at, Index, Vec sum) { store(sums + at, sum); });
+              [sums](Index e, Index i, Vec sum) { store(sums + e * kPitch + i, sum); });
       written = gram_rows_;
     }
     for (Index e = written; e <= gram_rows_; ++e) zero(sums + e * kPitch, t.padded);
@@ -120,7 +121,9 @@ class NetBackward {
 
   // dW += cᵀ dz + duᵀ x and db += Σ dz. Returns ⟨dz, x⟩.
   Real add_tile(Tiles& t, Real* sums) const {
-    const auto add = [sums](Index at, Index, Vec sum) { store(sums + at, load(sums + at) + sum); };
+    const auto add = [sums](Index e, Index i, Vec sum) {
+      store(sums + e * kPitch + i, load(sums + e * kPitch + i) + sum);
+    };
     combine({t.factors(0, saved_.c), 1, units_, 2 * kTileRows}, units_, t.z, t.padded, add);
     Real* const db = sums + gram_rows_ * kPitch;
     const Real *const dz = t.z, *const x = t.x;
@@ -138,16 +141,17 @@ class NetBackward {
     return sum_lanes(inner);
   }
 
-  // dx = α dz + Wᵀ du.
+  // dx = α dz + Wᵀ du, formed in place of dz.
   void write_tile(const Tiles& t, const Real* du) const {
+    const Upcoming next = t.upcoming(call_.d_input);
     combine({du, units_, 1, shape_.units}, t.whole_rows(), t.w, t.padded,
-            [out = t.out, dz = t.z, alpha = net_.alpha](Index at, Index, Vec sum) {
-              store(out + at, alpha * load(dz + at) + sum);
+            [dz = t.z, alpha = net_.alpha, next](Index r, Index i, Vec sum) {
+              next.prefetch(r, i);
+              store(dz + r * kPitch + i, alpha * load(dz + r * kPitch + i) + sum);
             });
-    t.fill_masked(t.out, 0);
-    const Index ahead = t.ahead(call_.d_input.stride);
+    t.fill_masked(t.z, 0);
     for (int r = 0; r < t.rows; ++r) {
-      store_gradient(batch_, t.row + r, t.col, t.n, t.x + r * kPitch, t.out + r * kPitch, ahead);
+      store_gradient(batch_, t.row + r, t.col, t.n, t.x + r * kPitch, t.z + r * kPitch, 0);
     }
   }
 

@@ -38,10 +38,11 @@ inline void project(const Batch& batch, const Saved& saved) {
     Tiles t(batch, saved, task);
     const auto on_block = [&] {
       if (gram_size == 0 || !t.owns_block()) return;
-      add_dots(t.w, gram_rows, t.w, units, t.padded, grams + task.index * gram_size);
+      add_dots(t.w, gram_rows, t.w, units, t.padded, grams + task.index * gram_size, t.upcoming());
     };
     t.each(nullptr, on_block, [&] {
-      add_dots(t.x, t.rows, t.w, units, t.padded, u + (task.split * batch.live + t.row) * units);
+      Real* out = u + (task.split * batch.live + t.row) * units;
+      add_dots(t.x, t.rows, t.w, units, t.padded, out, t.upcoming());
     });
   });
   for (int task = 0; task < batch.tasks(); ++task) {

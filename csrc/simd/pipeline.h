@@ -183,7 +183,7 @@ class Pipeline {
           saved_.pull[row * units_ + i] = t.w[i * kPitch + span.label];
         }
       }
-      add_dots(t.z, t.rows, t.w, units_, t.padded, attention + t.row * units_);
+      add_dots(t.z, t.rows, t.w, units_, t.padded, attention + t.row * units_, t.upcoming());
     });
   }
 

@@ -13,6 +13,9 @@ constexpr int kTileVectors = kRegisters / 8;  // half the registers accumulate
 #ifndef LF_BLOCK
 #define LF_BLOCK 256
 #endif
+#ifndef LF_HINT
+#define LF_HINT 2
+#endif
 #ifndef LF_ROWS
 #define LF_ROWS 8
 #endif
@@ -21,15 +24,29 @@ constexpr int kTileRows = LF_ROWS;
 // The row stride of every such array. The extra line keeps a column out of a single cache set.
 constexpr Index kPitch = kBlock + 64 / sizeof(Real);
 
+// The rows of a tensor that the next tile will need. The products prefetch them a line at a time,
+// which hides the memory's latency; a burst of prefetches only waits for it.
+struct Upcoming {
+  std::uintptr_t start = 0;  // not a pointer, since it may lie outside the tensor
+  Index row_bytes = 0, element_bytes = 0;
+
+  LF_INLINE void prefetch(Index row, Index col) const {
+    const std::uintptr_t address = start + row * row_bytes + col * element_bytes;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, LF_HINT);
+  }
+};
+
 // out[i][j] += ⟨a[i], b[j]⟩ for i < rows and j < units. `rows` need not be a multiple of kTile,
 // but `a` must be readable up to one.
-inline void add_dots(const Real* a, int rows, const Real* b, Index units, Index padded, Real* out) {
+LF_APART void add_dots(const Real* a, int rows, const Real* b, Index units, Index padded, Real* out,
+                       Upcoming next) {
   constexpr int kCount = kTile * kTileVectors;
   for (int i0 = 0; i0 < rows; i0 += kTile) {
     for (Index j0 = 0; j0 < units; j0 += kTileVectors) {
       Vec sums[kCount] = {};
       const Real *left = a + i0 * kPitch, *right = b + j0 * kPitch;
       for (Index k = 0; k < padded; k += kLanes) {
+        next.prefetch(i0 + j0 / kTileVectors % kTile, k);
         Vec column[kTileVectors];
         LF_UNROLL for (int j = 0; j < kTileVectors; ++j) column[j] = load(right + j * kPitch + k);
         LF_UNROLL for (int i = 0; i < kTile; ++i) {
@@ -72,7 +89,7 @@ LF_INLINE void combine_tile(Coefficients a, const Real* b, Index i0, Index col, 
   }
   LF_UNROLL for (int i = 0; i < kTile; ++i) {
     LF_UNROLL for (int j = 0; j < kVectors; ++j) {
-      finish((i0 + i) * kPitch + col + j * kLanes, col + j * kLanes, sums[i][j]);
+      finish(i0 + i, col + j * kLanes, sums[i][j]);
     }
   }
 }
@@ -80,9 +97,9 @@ LF_INLINE void combine_tile(Coefficients a, const Real* b, Index i0, Index col, 
 }  // namespace detail
 
 // Forms Σ_k a(i, k) · b[k] for each i < rows, and hands each vector of it to
-// finish(offset in a tile, column, vector).
+// finish(i, column, vector).
 template <class Finish>
-inline void combine(Coefficients a, Index rows, const Real* b, Index padded, Finish finish) {
+LF_APART void combine(Coefficients a, Index rows, const Real* b, Index padded, Finish finish) {
   constexpr Index kPanel = kTileVectors * kLanes;
   Index col = 0;
   for (; col + kPanel <= padded; col += kPanel) {

@@ -93,7 +93,7 @@ void net_forward(const Batch& batch, const Saved& saved, const Effective& net) {
     t.each(&net, [] {}, [&] {
       t.expand(net);
       for (int r = 0; r < t.rows; ++r) {
-        store_span(result, t.row + r, t.col, t.n, t.z + r * kPitch, t.ahead(result.stride));
+        store_span(result, t.row + r, t.col, t.n, t.z + r * kPitch, kBlock);
       }
     });
   });
@@ -103,7 +103,7 @@ void net_backward(const Batch& batch, const Saved& saved, const Effective& net) 
   const Matrix& grad = batch.call.grad;
   const auto upstream = [&](Tiles& t) {
     for (int r = 0; r < t.rows; ++r) {
-      load_span(grad, t.row + r, t.col, t.n, 0, t.z + r * kPitch, t.ahead(grad.stride));
+      load_span(grad, t.row + r, t.col, t.n, 0, t.z + r * kPitch, kBlock);
     }
     for (int r = t.rows; r < t.whole_rows(); ++r) zero(t.z + r * kPitch, t.padded);
   };

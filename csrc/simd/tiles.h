@@ -28,14 +28,13 @@ class Tiles {
  public:
   Tiles(const Batch& batch, const Saved& saved, const Task& task)
       : batch_(batch), saved_(saved), task_(task), shape_(batch.call),
-        memory_((saved.layout.gram_rows + 1 + 4 * kTileRows) * kPitch, Fill::kNothing),
+        memory_((saved.layout.gram_rows + 1 + 3 * kTileRows) * kPitch, Fill::kNothing),
         factors_(2 * kTileRows * saved.layout.units) {
     w = memory_;
     b_ = w + saved.layout.gram_rows * kPitch;
     z = b_ + kPitch;
     x = z + kTileRows * kPitch;
-    out = x + kTileRows * kPitch;
-    unclean_ = out + kTileRows * kPitch;
+    unclean_ = x + kTileRows * kPitch;
   }
 
   // Calls on_block() once for each block, and on_tile() for each tile with `x` loaded. Given the
@@ -69,7 +68,12 @@ class Tiles {
   const Real* factors(int slot, const Real* per_row) {
     const Index units = saved_.layout.units;
     Real* to = factors_ + slot * kTileRows * units;
-    copy(per_row + row * units, rows * units, to);
+    const Real* from = per_row + row * units;
+    if (rows == kTileRows) {
+      for (Index i = 0; i < kTileRows * units; i += kLanes) store(to + i, in_register(load(from + i)));
+      return to;
+    }
+    copy(from, rows * units, to);
     zero(to + rows * units, (kTileRows - rows) * units);
     return to;
   }
@@ -78,7 +82,9 @@ class Tiles {
   void expand(const Effective& net) {
     const Index units = saved_.layout.units;
     combine({factors(0, saved_.c), units, 1, shape_.units}, whole_rows(), w, padded,
-            [z = z, x = x, b = b_, alpha = net.alpha](Index at, Index i, Vec sum) {
+            [z = z, x = x, b = b_, alpha = net.alpha, next = upcoming()](Index r, Index i, Vec sum) {
+              next.prefetch(r, i);
+              const Index at = r * kPitch + i;
               store(z + at, alpha * load(x + at) + (sum + load(b + i)));
             });
     fill_masked(z, -kInf);
@@ -98,12 +104,17 @@ class Tiles {
     }
   }
 
-  // How many elements lie between this tile and the next, in a tensor with this row stride.
-  Index ahead(Index stride) const { return next_row_ * stride + next_col_; }
+  // Where the next tile lies in a tensor shaped as the logits.
+  Upcoming upcoming(const Matrix& tensor) const {
+    const Index size = element_bytes(tensor.dtype), stride = tensor.stride * size;
+    const auto data = reinterpret_cast<std::uintptr_t>(tensor.data);
+    return {data + next_row_ * stride + next_col_ * size, stride, size};
+  }
+  Upcoming upcoming() const { return upcoming(batch_.call.input); }
 
   Index row = 0, col = 0, n = 0, padded = 0;
   int rows = 0;
-  Real *w, *z, *x, *out;  // [W; L], and three tiles; each has row stride kPitch
+  Real *w, *z, *x;  // [W; L], and two tiles; each has row stride kPitch
 
  private:
 #ifndef LF_CHUNK
@@ -138,12 +149,12 @@ class Tiles {
 
   void load_tile(Index chunk, Index chunk_end) {
     const bool last_tile = row + kTileRows >= chunk_end, last_block = col + n == task_.cols.end;
-    next_row_ = last_tile && !last_block ? chunk - row : kTileRows;
-    next_col_ = !last_tile ? 0 : last_block ? task_.cols.begin - col : kBlock;
-    const Index distance = ahead(batch_.call.input.stride);
+    const Index next = last_tile && !last_block ? chunk : row + kTileRows;
+    next_row_ = batch_.source(least(next, batch_.live - 1));
+    next_col_ = !last_tile ? col : last_block ? task_.cols.begin : col + kBlock;
     for (int r = 0; r < rows; ++r) {
       Real* line = x + r * kPitch;
-      masked_[r] = load_logits(batch_, row + r, col, n, 0, line, distance);
+      masked_[r] = load_logits(batch_, row + r, col, n, 0, line, 0);
       for (Index i = 0; masked_[r] && i < padded; i += kLanes) {
         const Vec v = load(line + i);
         store(unclean_ + r * kPitch + i, v);

@@ -24,6 +24,7 @@
 #define LF_JOIN(a, b) LF_JOIN_(a, b)
 #define LF_TARGET LF_JOIN(LF_ISA, LF_REAL)
 #define LF_INLINE inline __attribute__((always_inline))
+#define LF_APART inline __attribute__((noinline))  // a loop that needs all the registers
 #define LF_UNROLL _Pragma("GCC unroll 16")
 
 // An x86 intrinsic for the current width and type.

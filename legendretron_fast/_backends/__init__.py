@@ -29,29 +29,36 @@ and the gradients of `scalars` and `link` come out whole and equal on all ranks;
 gradients cover the local columns. Entmax and the hinges are never sharded.
 """
 
+import functools
+import importlib.util
+import sys
+from pathlib import Path
 from types import ModuleType
 
 from torch import Tensor
 
 from . import cpu, reference
 
-_triton: ModuleType | None = None
+_KERNELS = "legendretron_fast.kernels"
 
 
+@functools.cache
 def _load_triton() -> ModuleType:
-    global _triton
-    if _triton is None:
-        try:
-            import triton  # noqa: F401
-        except ImportError as error:
-            raise RuntimeError(
-                "the 'triton' backend needs the triton package, which is not installed; install "
-                "it, or pass backend='reference'"
-            ) from error
-        import legendretron_fast.kernels as kernels
-
-        _triton = kernels
-    return _triton
+    try:
+        import triton  # noqa: F401
+    except ImportError as error:
+        raise RuntimeError(
+            "the 'triton' backend needs the triton package, which is not installed; install it, "
+            "or pass backend='reference'"
+        ) from error
+    if importlib.util.find_spec(_KERNELS) is None:
+        # A checkout that was never installed has the folder beside the package.
+        folder = Path(__file__).parents[2] / "kernels"
+        spec = importlib.util.spec_from_file_location(_KERNELS, folder / "__init__.py")
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[_KERNELS] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    return importlib.import_module(_KERNELS)
 
 
 def wants_reference(name: str, input: Tensor) -> bool:

@@ -8,8 +8,6 @@ from .. import __version__
 from .._backends.extension import MissingKernelsError
 from . import bench, check, demo, predict, train
 
-_EXTRAS = ("sklearn", "scipy", "tqdm", "matplotlib")
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
@@ -25,8 +23,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (ValueError, OSError, ImportError, MemoryError, MissingKernelsError) as error:
-        message = str(error) or type(error).__name__
-        if isinstance(error, ImportError) and (error.name or "").split(".")[0] in _EXTRAS:
-            message += '; install the train extra, with pip install ".[train]" in a checkout'
-        print(f"{parser.prog}: error: {message}", file=sys.stderr)
+        print(f"{parser.prog}: error: {str(error) or type(error).__name__}", file=sys.stderr)
         return 2

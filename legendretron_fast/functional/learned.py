@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_float
+from .._checks import check_float, check_positive
 from .._operations import NET, SQUASH
 from .._options import Options
 from ._rows import row_loss, row_map
@@ -18,7 +18,9 @@ def _stack_link(pairs: tuple[Tensor, Tensor]) -> Tensor:
             "the link's weights and rates must be vectors of one length on one device, got "
             f"{tuple(weights.shape)} on {weights.device} and {tuple(rates.shape)} on {rates.device}"
         )
-    return torch.stack([weights, rates])
+    link = torch.stack([weights, rates])
+    check_positive(link)
+    return link
 
 
 def monotone_net(

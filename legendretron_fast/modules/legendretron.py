@@ -146,6 +146,8 @@ class LegendreTronLoss(LearnedLoss):
             counted = target != self.ignore_index
         with torch.no_grad(), torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
             x = pipeline.net(x.to(accumulator(x.dtype)), None, None, options)
+            if not (torch.compiler.is_compiling() or x.is_meta or net_init.count(counted)):
+                return
             net = self.rows, self.scalars, self.width, self.squash != "softmax+"
             self.scalars.copy_(net_init.normalise(x, counted, *net))
         self._pending = False

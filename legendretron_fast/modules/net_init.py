@@ -62,17 +62,22 @@ def check_can_start(loss: torch.nn.Module) -> None:
         )
 
 
+def _total(part: Tensor) -> Tensor:
+    """The sum over all processes."""
+    if dist.is_available() and dist.is_initialized():
+        dist.all_reduce(part)
+    return part
+
+
+def count(counted: Tensor) -> Tensor:
+    return _total(counted.sum(0))
+
+
 def _moments(values: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
     """−mean and −log(std) over the counted rows of every process."""
-
-    def total(part: Tensor) -> Tensor:
-        if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(part)
-        return part
-
-    count = total(counted.sum(0).to(values.dtype)).clamp_min(1)
-    mean = total(values.masked_fill(~counted, 0.0).sum(0)) / count
-    std = (total((values - mean).masked_fill(~counted, 0.0).square().sum(0)) / count).sqrt()
+    rows = count(counted).clamp_min(1)
+    mean = _total(values.masked_fill(~counted, 0.0).sum(0)) / rows
+    std = (_total((values - mean).masked_fill(~counted, 0.0).square().sum(0)) / rows).sqrt()
     return -mean, torch.where(std > _CONSTANT, -(std + 1e-6).log(), 0.0)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 _PATIENCE = 5  # backward passes that follow an optimiser's step
 _PATIENCE_WITHOUT_OPTIMISER = 1024  # backward passes, for updates written by hand
@@ -41,6 +42,7 @@ class _Steps:
 
 
 _steps = _Steps()
+_settled: Any = WeakIdKeyDictionary()  # the parameters whose watch is over
 
 
 class _Watch:
@@ -62,6 +64,7 @@ class _Watch:
         if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
             return
         self.handle.remove()
+        _settled[parameter] = True
         if not _steps.covers(parameter) and torch.equal(parameter, self.start.to(parameter)):
             warnings.warn(
                 f"{self.owner}'s parameters get gradients but have not changed, so the loss is "
@@ -78,9 +81,14 @@ def _watches(parameter: Tensor) -> list[_Watch]:
 
 
 def watch(parameter: Tensor, owner: str) -> None:
-    """Start watching `parameter`, unless it is watched already or takes no gradient."""
+    """Start watching `parameter`, unless it is or was watched, or takes no gradient."""
     watchable = parameter.requires_grad and parameter.is_leaf and parameter.numel() > 0
-    if watchable and not parameter.is_meta and not _watches(parameter):
+    if (
+        watchable
+        and not parameter.is_meta
+        and parameter not in _settled
+        and not _watches(parameter)
+    ):
         _Watch(parameter, owner)
 
 
