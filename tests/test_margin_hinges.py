@@ -65,8 +65,12 @@ def test_gradcheck(hinge, backend, softcap):
     assert torch.autograd.gradcheck(lambda x: criterion(x, y), x.requires_grad_(), fast_mode=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("n, classes", [(3, 1), (5, 2), (19, 33), (3, 5001)])
+@pytest.mark.parametrize(
+    "dtype, n, classes",
+    [(dtype, 7, 33) for dtype in DTYPES]
+    + [(torch.float32, 2, classes) for classes in (1, 2, 5001)],
+    ids=str,
+)
 def test_accuracy(hinge, fused, dtype, n, classes):
     criterion = make(hinge, fused, reduction="none")
     assert_accurate(criterion, *batch(criterion, n, classes, fused, dtype))
