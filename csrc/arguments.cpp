@@ -1,5 +1,6 @@
 #include "arguments.h"
 
+#include <cmath>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -43,12 +44,15 @@ void all_reduce(void* exchange, void* data, Index count, Dtype dtype) {
   nb::handle(static_cast<PyObject*>(exchange))(view.cast(nb::rv_policy::reference));
 }
 
+Dtype real_dtype(const Call& call) {
+  return call.input.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
+}
+
 // Contiguous, and in the dtype that the arithmetic is done in.
 Matrix as_packed(const Call& call, const Array& array, Index rows, Index cols, const char* name) {
   if (!array.is_valid()) return {};
   Matrix matrix = as_flat(array, name);
-  const Dtype real = call.input.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
-  require(matrix.cols == rows * cols && matrix.dtype == real, name);
+  require(matrix.cols == rows * cols && matrix.dtype == real_dtype(call), name);
   matrix.rows = rows;
   matrix.cols = matrix.stride = cols;
   return matrix;
@@ -82,13 +86,19 @@ Call read_options(const nb::tuple& options, int threads, nb::handle exchange) {
   call.xi = nb::cast<double>(options[kXi]);
   call.learn_scale = nb::cast<bool>(options[kLearnScale]);
   call.threads = threads;
+  const bool normalised = call.loss == Loss::kSoftmax || call.loss == Loss::kCanonical;
+  require(call.reduction != Reduction::kNone || reduction == "none", "reduction");
+  require(call.fenchel_young || text(options[kObjective]) == "likelihood", "objective");
+  require(call.smoothing >= 0 && call.smoothing <= 1, "label_smoothing");
+  require(call.z_loss == 0 || (normalised && call.z_loss > 0 && call.z_loss < HUGE_VAL), "z_loss");
+  require(options[kSoftcap].is_none() || (call.softcap > 0 && call.softcap < HUGE_VAL), "softcap");
+  require(call.alpha >= 1 && call.alpha <= 2, "alpha");
   if (!exchange.is_none()) {
     const nb::object shard = options[kShard];
     call.shard = {nb::cast<Index>(shard[kOffset]), nb::cast<Index>(shard[kTotal]),
                   nb::cast<int>(shard[kRank]), nb::cast<int>(shard[kWorld]),
                   all_reduce, exchange.ptr()};
-    const bool mergeable = call.loss == Loss::kSoftmax || call.loss == Loss::kCanonical;
-    require(mergeable && call.shard.rank >= 0 && call.shard.rank < call.shard.world, "shard");
+    require(normalised && call.shard.rank >= 0 && call.shard.rank < call.shard.world, "shard");
   }
   return call;
 }
@@ -96,7 +106,7 @@ Call read_options(const nb::tuple& options, int threads, nb::handle exchange) {
 Matrix as_flat(const Array& array, const char* name) {
   if (!array.is_valid()) return {};
   Index size = 1;
-  for (std::size_t i = array.ndim(); i-- > 0;) {
+  for (int i = array.ndim(); i-- > 0;) {
     require(array.shape(i) == 1 || array.stride(i) == size || array.size() == 0, name);
     size *= array.shape(i);
   }
@@ -106,7 +116,7 @@ Matrix as_flat(const Array& array, const char* name) {
 
 Matrix as_matrix(const Array& array, Index rows, Index cols, const char* name) {
   if (!array.is_valid()) return {};
-  require(array.ndim() == 2 && Index(array.shape(0)) == rows && Index(array.shape(1)) == cols, name);
+  require(array.ndim() == 2 && array.shape(0) == rows && array.shape(1) == cols, name);
   require(rows == 0 || (array.data() && (cols == 1 || array.stride(1) == 1)), name);
   return {array.data(), dtype_of(array, name), rows, cols, array.stride(0), true};
 }
@@ -114,13 +124,14 @@ Matrix as_matrix(const Array& array, Index rows, Index cols, const char* name) {
 Matrix as_losses(const Call& call, const Array& array, Index count) {
   const bool reduced = call.reduction != Reduction::kNone;
   require(array.is_valid() && array.ndim() == (reduced ? 0 : 1), "loss");
-  require(reduced || Index(array.shape(0)) == count, "loss");
+  require(reduced || array.shape(0) == count, "loss");
   require(array.data() || array.size() == 0, "loss");
   return {array.data(), dtype_of(array, "loss"), count, 1, reduced ? 0 : array.stride(0), true};
 }
 
 void read_input(Call& call, const Array& input) {
   require(input.is_valid() && input.ndim() == 2 && input.shape(1) > 0, "input");
+  require(input.shape(0) <= kMaxRows && input.shape(1) <= kMaxClasses, "input");
   call.input = as_matrix(input, input.shape(0), input.shape(1), "input");
   Shard& shard = call.shard;
   if (!shard.all_reduce) shard.total = call.input.cols;
@@ -132,7 +143,7 @@ void read_target(Call& call, const Array& target, const Array& weight) {
   const Index n = call.input.rows;
   require(target.is_valid(), "target");
   if (target.dtype() == nb::dtype<Index>()) {
-    require(target.ndim() == 1 && Index(target.shape(0)) == n, "target");
+    require(target.ndim() == 1 && target.shape(0) == n, "target");
     require(n == 0 || (target.data() && (n == 1 || target.stride(0) == 1)), "target");
     call.labels = static_cast<const Index*>(target.data());
   } else {
@@ -141,17 +152,20 @@ void read_target(Call& call, const Array& target, const Array& weight) {
   }
   const bool hinge = call.loss >= Loss::kWestonWatkins;
   require(!hinge || (!call.target && call.smoothing == 0), "target");
+  require(!weight.is_valid() || weight.ndim() == 1, "weight");
   call.weight = as_packed(call, weight, 1, call.shard.total + call.plus, "weight");
 }
 
-void read_parameters(Call& call, const Array& rows, const Array& scalars, const Array& link,
-                     const Array& saved) {
+void read_parameters(Call& call, const Array& rows, const Array& scalars, const Array& link) {
+  require(rows.is_valid() == scalars.is_valid(), "rows");
   if (rows.is_valid()) {
     const Index width = call.width;
-    require(rows.ndim() == 3 && width >= 2 && width % 2 == 0 && scalars.is_valid(), "rows");
-    const Index blocks = rows.shape(0), depth = (Index(rows.shape(1)) - 1) / width;
+    require(rows.ndim() == 3 && width >= 2 && width % 2 == 0, "rows");
+    const Index blocks = rows.shape(0), depth = (rows.shape(1) - 1) / width;
     require(blocks > 0 && depth > 0 && blocks * width * depth <= kMaxUnits, "rows");
     require(call.loss == Loss::kSoftmax || call.loss == Loss::kCanonical, "rows");
+    require(rows.shape(2) == call.input.cols && scalars.ndim() == 2, "rows");
+    require(scalars.shape(0) == blocks, "scalars");
     call.blocks = blocks;
     call.depth = depth;
     call.rows = as_packed(call, rows, blocks * (width * depth + 1), call.input.cols, "rows");
@@ -159,14 +173,22 @@ void read_parameters(Call& call, const Array& rows, const Array& scalars, const 
     call.scalars = as_packed(call, scalars, blocks, count, "scalars");
   }
   if (link.is_valid()) {
+    require(link.ndim() == 2 && link.shape(0) == 2, "link");
     const Index terms = link.size() / 2 + call.pinned;
     require(call.loss == Loss::kCanonical && terms >= 1 && terms <= kMaxTerms, "link");
     call.link = as_packed(call, link, 2, link.size() / 2, "link");
   }
+}
+
+Matrix saved_shape(const Call& call) {
   const SavedLayout layout = saved_layout(call);
-  require(saved.is_valid(), "saved");
   const Index size = layout.fixed() + layout.per_row() * call.input.rows;
-  call.saved = as_packed(call, saved, 1, size, "saved");
+  return {nullptr, real_dtype(call), 1, size, size, true};
+}
+
+void read_saved(Call& call, const Array& saved) {
+  require(saved.is_valid(), "saved");
+  call.saved = as_packed(call, saved, 1, saved_shape(call).cols, "saved");
 }
 
 void read_gradients(Call& call, const Array& d_input, const Array& d_target, const Array& d_rows,

@@ -1,15 +1,11 @@
-// Python's arguments as a Call. Python has checked them and explained any fault to the user;
-// what is checked again here is what memory safety rests on.
+// Python's arguments as a Call. Whatever the kernels cannot take is refused here, tersely: it is
+// legendretron_fast/_checks.py that explains a fault to the user.
 #pragma once
 
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-
+#include "array.h"
 #include "call.h"
 
 namespace lf {
-
-using Array = nanobind::ndarray<nanobind::device::cpu>;
 
 // The fields of an `Options`. `exchange` is None, or takes a NumPy array to sum over the shards;
 // it must outlive the call.
@@ -20,9 +16,10 @@ Matrix as_matrix(const Array& array, Index rows, Index cols, const char* name);
 
 void read_input(Call& call, const Array& input);
 void read_target(Call& call, const Array& target, const Array& weight);
-// Call it after `read_input`. It also checks the size of `saved`, which depends on all of them.
-void read_parameters(Call& call, const Array& rows, const Array& scalars, const Array& link,
-                     const Array& saved);
+void read_parameters(Call& call, const Array& rows, const Array& scalars, const Array& link);
+// These two follow the three above.
+Matrix saved_shape(const Call& call);
+void read_saved(Call& call, const Array& saved);
 void read_gradients(Call& call, const Array& d_input, const Array& d_target, const Array& d_rows,
                     const Array& d_scalars, const Array& d_link);
 // The loss or its upstream gradient: `count` values, or one if it is reduced.

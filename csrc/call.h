@@ -9,6 +9,8 @@ using Index = std::int64_t;
 
 constexpr int kMaxUnits = 128;
 constexpr int kMaxTerms = 8;
+constexpr Index kMaxClasses = Index{1} << 24;
+constexpr Index kMaxRows = (Index{1} << 31) - 1;
 
 enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16 };
 

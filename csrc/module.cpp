@@ -1,7 +1,9 @@
-// legendretron_fast._cpu. Each kernel takes (options, threads, exchange), then its tensors as
-// DLPack capsules or None, and writes into the last of them. libtorch is not linked.
+// legendretron_fast._cpu. Each kernel takes (options, threads, exchange), then its tensors or
+// None, and writes into the last of them. libtorch is not linked.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include <memory>
 
 #include "arguments.h"
 #include "isa.h"
@@ -29,17 +31,18 @@ Matrix like_input(const Call& call, A array, const char* name) {
   return as_matrix(array, call.input.rows, call.input.cols, name);
 }
 
-void read_loss(Call& call, A input, A target, A weight, A rows, A scalars, A link, A saved) {
+void read_loss(Call& call, A input, A target, A weight, A rows, A scalars, A link) {
   read_input(call, input);
   read_target(call, target, weight);
-  read_parameters(call, rows, scalars, link, saved);
+  read_parameters(call, rows, scalars, link);
   require(call.link || call.loss != Loss::kCanonical, "link");
 }
 
 template <bool kDifferentiable>
 void loss_forward(Call call, A input, A target, A weight, A rows, A scalars, A link, A saved,
                   A loss) {
-  read_loss(call, input, target, weight, rows, scalars, link, saved);
+  read_loss(call, input, target, weight, rows, scalars, link);
+  read_saved(call, saved);
   call.differentiable = kDifferentiable;
   call.result = as_losses(call, loss, call.input.rows);
   launch(Operation::kLossForward, call);
@@ -47,17 +50,54 @@ void loss_forward(Call call, A input, A target, A weight, A rows, A scalars, A l
 
 void loss_backward(Call call, A input, A target, A weight, A rows, A scalars, A link, A saved,
                    A grad, A d_input, A d_target, A d_rows, A d_scalars, A d_link) {
-  read_loss(call, input, target, weight, rows, scalars, link, saved);
+  read_loss(call, input, target, weight, rows, scalars, link);
+  read_saved(call, saved);
   call.differentiable = true;
   call.grad = as_losses(call, grad, call.input.rows);
   read_gradients(call, d_input, d_target, d_rows, d_scalars, d_link);
   launch(Operation::kLossBackward, call);
 }
 
+// A loss's forward pass that keeps its options and what it saved, so that Python need not.
+class Step {
+ public:
+  Step(const nb::tuple& options, int threads, A input, A target, A weight, A rows, A scalars,
+       A link, A loss)
+      : options_(read_options(options, threads, nb::none())) {
+    options_.differentiable = true;
+    Call call = options_;
+    read_loss(call, input, target, weight, rows, scalars, link);
+    call.result = as_losses(call, loss, call.input.rows);
+    saved_ = saved_shape(call);
+    memory_.reset(new char[saved_.cols * element_bytes(saved_.dtype)]);
+    saved_.data = memory_.get();
+    call.saved = saved_;
+    launch(Operation::kLossForward, call);
+  }
+
+  void backward(A input, A target, A weight, A rows, A scalars, A link, A grad, A d_input,
+                A d_rows, A d_scalars, A d_link) const {
+    Call call = options_;
+    read_loss(call, input, target, weight, rows, scalars, link);
+    const Matrix needed = saved_shape(call);
+    require(needed.cols == saved_.cols && needed.dtype == saved_.dtype, "input");
+    call.saved = saved_;
+    call.grad = as_losses(call, grad, call.input.rows);
+    read_gradients(call, d_input, {}, d_rows, d_scalars, d_link);
+    launch(Operation::kLossBackward, call);
+  }
+
+ private:
+  Call options_;
+  Matrix saved_;
+  std::unique_ptr<char[]> memory_;
+};
+
 void read_net(Call& call, A input, A rows, A scalars, A saved) {
   require(rows.is_valid(), "rows");
   read_input(call, input);
-  read_parameters(call, rows, scalars, {}, saved);
+  read_parameters(call, rows, scalars, {});
+  read_saved(call, saved);
 }
 
 void net_forward(Call call, A input, A rows, A scalars, A saved, A z) {
@@ -76,7 +116,8 @@ void net_backward(Call call, A input, A rows, A scalars, A saved, A grad, A d_in
 
 void read_squash(Call& call, A input, A link, A saved) {
   read_input(call, input);
-  read_parameters(call, {}, {}, link, saved);
+  read_parameters(call, {}, {}, link);
+  read_saved(call, saved);
   require(call.link || call.loss == Loss::kEntmax, "link");
   call.smoothing = call.z_loss = 0;
   call.fenchel_young = false;
@@ -147,6 +188,13 @@ void bind_kernel(nb::module_& m, const char* name, void (*kernel)(Call, Arrays..
 
 NB_MODULE(_cpu, m) {
   using namespace lf;
+  connect_to_torch();
+  const auto maybe = nb::arg().none();
+  nb::class_<Step>(m, "Step")
+      .def(nb::init<const nb::tuple&, int, A, A, A, A, A, A, A>(), nb::arg(), nb::arg(), maybe,
+           maybe, maybe, maybe, maybe, maybe, maybe)
+      .def("backward", &Step::backward, maybe, maybe, maybe, maybe, maybe, maybe, maybe, maybe,
+           maybe, maybe, maybe);
   bind_kernel(m, "loss_forward", loss_forward<true>);
   bind_kernel(m, "loss_value", loss_forward<false>);
   bind_kernel(m, "loss_backward", loss_backward);

@@ -46,6 +46,38 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t
 #endif
 }
 
+// Each thread's scratch memory. The heap would hand a small call fresh pages every time, and
+// faulting them in costs as much as its arithmetic. Only the pages in use become resident.
+class Stack {
+ public:
+  ~Stack() { ::operator delete(base_, std::align_val_t{kAlignment}); }
+
+  void* push(std::size_t bytes) {
+    if (bytes > kSize - used_) return nullptr;
+    if (!base_) base_ = static_cast<char*>(::operator new(kSize, std::align_val_t{kAlignment}));
+    used_ += bytes;
+    return base_ + used_ - bytes;
+  }
+
+  bool pop(void* memory) {
+    const auto offset = std::uintptr_t(memory) - std::uintptr_t(base_);
+    if (offset >= used_) return false;
+    used_ = offset;
+    return true;
+  }
+
+ private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr std::size_t kSize = 0;  // the sanitizer guards heap blocks only
+#else
+  static constexpr std::size_t kSize = 4 << 20;
+#endif
+  char* base_ = nullptr;
+  std::size_t used_ = 0;
+};
+
+thread_local Stack stack;
+
 }  // namespace
 
 void run_tasks(int count, [[maybe_unused]] int threads, void (*task)(const void*, int),
@@ -89,23 +121,20 @@ void throw_bad_label(Index label, Index row, Index classes, Index ignore_index) 
                           ", or ignore_index (" + to_string(ignore_index) + ")");
 }
 
-// Aligned by hand, with the offset in the byte before: glibc's aligned allocation misses its
-// per-thread cache and fragments the heap, which a small batch feels.
 void* allocate(std::size_t bytes, bool zeroed) {
   if (bytes == 0) return nullptr;
-  auto* block = static_cast<unsigned char*>(std::malloc(bytes + kAlignment));
-  if (!block) throw std::bad_alloc();
-  const auto offset = kAlignment - reinterpret_cast<std::uintptr_t>(block) % kAlignment;
-  unsigned char* memory = block + offset;
-  memory[-1] = static_cast<unsigned char>(offset);
-  advise_huge_pages(memory, bytes);
+  bytes = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  void* memory = stack.push(bytes);
+  if (!memory) {
+    memory = ::operator new(bytes, std::align_val_t{kAlignment});
+    advise_huge_pages(memory, bytes);
+  }
   if (zeroed) std::memset(memory, 0, bytes);
   return memory;
 }
 
 void release(void* memory) {
-  auto* bytes = static_cast<unsigned char*>(memory);
-  if (bytes) std::free(bytes - bytes[-1]);
+  if (memory && !stack.pop(memory)) ::operator delete(memory, std::align_val_t{kAlignment});
 }
 
 }  // namespace lf

@@ -33,7 +33,8 @@ void release(void* memory);
 
 enum class Fill { kNothing, kZeros };
 
-// An array aligned for the widest vectors.
+// Scratch memory, aligned for the widest vectors. Buffers must end in the reverse of the order in
+// which they began, on the same thread, as local variables and their members do.
 template <class T>
 class Buffer {
  public:

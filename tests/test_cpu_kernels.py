@@ -15,7 +15,6 @@ from support import (
     evaluate,
     make,
 )
-from torch.utils.dlpack import to_dlpack
 
 import legendretron_fast as lf
 from legendretron_fast._backends.extension import native
@@ -131,7 +130,7 @@ def signed(low, high):
 def test_maths_keeps_its_stated_error(name, truth, points, stated, dtype, instruction_set):
     values = torch.cat([points, points.new_tensor([torch.nan])]).to(dtype)
     expected = truth(values.double())
-    native.apply_math(name, to_dlpack(values))
+    native.apply_math(name, values)
     assert values[-1].isnan()
     allowed = (stated + (dtype is torch.float64)) * torch.finfo(dtype).eps
     assert ((values - expected).abs() <= allowed * expected.abs())[:-1].all()
@@ -162,8 +161,7 @@ def test_the_binding_refuses_what_would_overrun_memory():
 
     def call(x=x, y=y, weight=None, saved=saved):
         tensors = x, y, weight, None, None, None, saved, loss
-        capsules = [t if t is None else to_dlpack(t) for t in tensors]
-        native.loss_forward(lf.autograd.Options(), 1, None, *capsules)
+        native.loss_forward(lf.autograd.Options(), 1, None, *tensors)
 
     call()
     assert loss.exp().item() == pytest.approx(9)

@@ -8,7 +8,8 @@ import torch
 
 import legendretron_fast as lf
 
-X, Y = torch.zeros(4, 6), torch.zeros(4, dtype=torch.long)
+# Logits that need a gradient try the direct route first, which must pass every fault on.
+X, Y = torch.zeros(4, 6, requires_grad=True), torch.zeros(4, dtype=torch.long)
 ROWS, SCALARS = torch.zeros(2, 9, 6), torch.zeros(2, 28)
 ONES = torch.ones(2)
 F = lf.functional
@@ -33,7 +34,7 @@ F = lf.functional
         (X.cfloat(), Y, TypeError, "input must be float32.*complex64"),
         (X.to_sparse(), Y, TypeError, "input must be a dense tensor"),
         (X, Y.bool(), TypeError, "target must be integer labels or probabilities.*bool"),
-        (X.numpy(), Y, TypeError, "input must be a tensor, got ndarray"),
+        (X.detach().numpy(), Y, TypeError, "input must be a tensor, got ndarray"),
         (X, [0, 0, 0, 0], TypeError, "target must be a tensor, got list"),
         (X, Y.to("meta"), ValueError, "target is on meta but input is on cpu"),
         (X[:1, :1].expand(1, 2**24 + 1), Y[:1], ValueError, "16,777,216 classes, got 16,777,217"),
@@ -79,6 +80,12 @@ def test_bad_tensors(make, x, y, kind, message, backend):
         (lambda: lf.CanonicalLinkLoss(7)(X, Y), "input has 6 classes.*num_classes is 7"),
         (lambda: lf.CanonicalLinkLoss(6, terms=9), "terms must be from 1 to 8"),
         (lambda: lf.CanonicalLinkLoss(6, objective="l2"), "objective must be one of"),
+        (lambda: F.cross_entropy(X, Y, reduction="avg"), "reduction must be one of"),
+        (lambda: F.cross_entropy(X, Y, label_smoothing=-0.1), "label_smoothing must be from"),
+        (lambda: F.cross_entropy(X, Y, z_loss=torch.nan), "z_loss must be finite"),
+        (lambda: F.cross_entropy(X, Y, softcap=0.0), "softcap must be None"),
+        (lambda: F.entmax_loss(X, Y, 0.5), "alpha must be from 1 to 2"),
+        (lambda: F.canonical_link_loss(X, Y, ONES, ONES, objective="l2"), "objective must be"),
         (lambda: F.cross_entropy(X, Y, ONES), "one entry for each of the 6 classes"),
         (lambda: F.cross_entropy(X, Y, X[0].clone().requires_grad_()), "weights get none"),
         (lambda: F.cross_entropy(X, X, ignore_index=2), "no meaning for probability targets"),

@@ -98,9 +98,9 @@ class Batch {
     const Index cols = call.input.cols, blocks = (cols + kBlock - 1) / kBlock;
     const Index units = saved_layout(call).units;
     const int threads = pieces((live + units) * (cols + 64) * (units + 4) / 32);
-    // Dividing the classes costs a merge. It pays when rows are few, and when each group of rows
-    // would otherwise need its own copy of a large gradient.
-    const bool few_rows = live < threads * (call.rows ? 2 * kTileRows : 4);
+    // Dividing the classes costs a merge. It pays when rows are few, since each group of rows packs
+    // the whole net, and when each group would need its own copy of a large gradient.
+    const bool few_rows = live < threads * (call.rows ? 64 : 4);
     const bool whole_rows = call.loss != Loss::kSoftmax && call.loss != Loss::kCanonical;
     const Index most = whole_rows ? 1 : few_rows ? blocks / 2 : call.rows ? blocks / 16 : 1;
     for (int count = 2; count <= least(threads, most); ++count) {

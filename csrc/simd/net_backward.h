@@ -109,14 +109,23 @@ class NetBackward {
     if (learns_) add_totals(task, d_alpha);
   }
 
+  // Starts the sums at the Gram matrix's share of the gradient, passing over its zero blocks.
   void start_block(const Tiles& t, Real* sums) const {
-    Index written = 0;
-    if (shape_.blocks > 1 && t.owns_block()) {
-      combine({symmetric_, gram_rows_, 1, gram_rows_}, gram_rows_, t.w, t.padded,
-              [sums](Index e, Index i, Vec sum) { store(sums + e * kPitch + i, sum); });
-      written = gram_rows_;
+    zero(sums + gram_rows_ * kPitch, t.padded);
+    for (Index e = 0; e < gram_rows_; e += kTile) {
+      const Real* s = symmetric_ + e * gram_rows_;
+      const auto is_zero = [&](Index k) {
+        for (int i = 0; i < kTile; ++i) {
+          if (s[i * gram_rows_ + k] != 0) return false;
+        }
+        return true;
+      };
+      Index first = 0, end = t.owns_block() ? gram_rows_ : 0;
+      while (first < end && is_zero(first)) ++first;
+      while (first < end && is_zero(end - 1)) --end;
+      combine({s + first, gram_rows_, 1, end - first}, kTile, t.w + first * kPitch, t.padded,
+              [out = sums + e * kPitch](Index r, Index i, Vec v) { store(out + r * kPitch + i, v); });
     }
-    for (Index e = written; e <= gram_rows_; ++e) zero(sums + e * kPitch, t.padded);
   }
 
   // dW += cᵀ dz + duᵀ x and db += Σ dz. Returns ⟨dz, x⟩.

@@ -29,6 +29,7 @@ inline void find_means(const Batch& batch, const Saved& saved) {
 // u = W x, and the Gram matrix, which is the same product with the net's own rows for logits.
 inline void project(const Batch& batch, const Saved& saved) {
   find_means(batch, saved);
+  const NetShape shape(batch.call);
   const Index units = saved.layout.units, gram_rows = saved.layout.gram_rows;
   const Index gram_size = batch.call.blocks > 1 ? gram_rows * units : 0;
   const Buffer<Real> grams(batch.tasks() * gram_size);
@@ -38,7 +39,12 @@ inline void project(const Batch& batch, const Saved& saved) {
     Tiles t(batch, saved, task);
     const auto on_block = [&] {
       if (gram_size == 0 || !t.owns_block()) return;
-      add_dots(t.w, gram_rows, t.w, units, t.padded, grams + task.index * gram_size, t.upcoming());
+      // Only an earlier block's rows against a later block's units are ever read.
+      Real* gram = grams + task.index * gram_size;
+      const int later = shape.per_block;
+      add_dots(t.w, shape.units - later, t.w, units, t.padded, gram, t.upcoming(), later);
+      add_dots(t.w + units * kPitch, shape.blocks - 1, t.w, units, t.padded, gram + units * units,
+               t.upcoming(), later);
     };
     t.each(nullptr, on_block, [&] {
       Real* out = u + (task.split * batch.live + t.row) * units;

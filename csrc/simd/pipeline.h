@@ -166,22 +166,22 @@ class Pipeline {
     Real* const attention = attention_ + task.split * batch_.live * units_;
     t.each(net_, [] {}, [&] {
       t.expand(*net_);
+      // The maxima first, so that their latencies overlap.
+      Real tops[kTileRows];
       for (int r = 0; r < t.rows; ++r) {
         const Index row = t.row + r;
         const Span span = span_of(t, r, nullptr);
-        RowState& s = at(part, row);
-        const Real before = s.top;
-        scan_span(s, span);
-        if (s.top != before && before != kLowest) {
-          const Real factor = exp(before - s.top);
-          for (Index i = 0; i < units_; ++i) attention[row * units_ + i] *= factor;
-        } else if (s.top != before) {
-          zero(attention + row * units_, units_);
-        }
-        if (span.label < 0 || s.own == -kInf) continue;
+        tops[r] = largest(span.z, span.padded, at(part, row).top);
+        if (span.label < 0 || (at(part, row).own = span.z[span.label]) == -kInf) continue;
         for (Index i = 0; i < units_; ++i) {
           saved_.pull[row * units_ + i] = t.w[i * kPitch + span.label];
         }
+      }
+      for (int r = 0; r < t.rows; ++r) {
+        RowState& s = at(part, t.row + r);
+        const Real shrink = Softmax::exponentiate(s, t.z + r * kPitch, t.padded, tops[r]);
+        Quad* sums = reinterpret_cast<Quad*>(attention + (t.row + r) * units_);
+        for (Index i = 0; i < units_ / 4; ++i) sums[i] *= shrink;
       }
       add_dots(t.z, t.rows, t.w, units_, t.padded, attention + t.row * units_, t.upcoming());
     });

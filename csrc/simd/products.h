@@ -10,17 +10,8 @@ constexpr int kTileVectors = kRegisters / 8;  // half the registers accumulate
 
 // Classes in a block, and rows in a tile. Tuned so that a tile of x and z, and a block of the
 // net's rows at R = 16, stay near a 32 to 48 KiB first-level cache.
-#ifndef LF_BLOCK
-#define LF_BLOCK 256
-#endif
-#ifndef LF_HINT
-#define LF_HINT 2
-#endif
-#ifndef LF_ROWS
-#define LF_ROWS 8
-#endif
-constexpr Index kBlock = LF_BLOCK;
-constexpr int kTileRows = LF_ROWS;
+constexpr Index kBlock = 256;
+constexpr int kTileRows = 8;
 // The row stride of every such array. The extra line keeps a column out of a single cache set.
 constexpr Index kPitch = kBlock + 64 / sizeof(Real);
 
@@ -32,17 +23,17 @@ struct Upcoming {
 
   LF_INLINE void prefetch(Index row, Index col) const {
     const std::uintptr_t address = start + row * row_bytes + col * element_bytes;
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, LF_HINT);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   }
 };
 
-// out[i][j] += ⟨a[i], b[j]⟩ for i < rows and j < units. `rows` need not be a multiple of kTile,
-// but `a` must be readable up to one.
+// out[i][j] += ⟨a[i], b[j]⟩ for i < rows and first ≤ j < units. `rows` need not be a multiple of
+// kTile, but `a` must be readable up to one.
 LF_APART void add_dots(const Real* a, int rows, const Real* b, Index units, Index padded, Real* out,
-                       Upcoming next) {
+                       Upcoming next, Index first = 0) {
   constexpr int kCount = kTile * kTileVectors;
   for (int i0 = 0; i0 < rows; i0 += kTile) {
-    for (Index j0 = 0; j0 < units; j0 += kTileVectors) {
+    for (Index j0 = first / kTile * kTile; j0 < units; j0 += kTileVectors) {
       Vec sums[kCount] = {};
       const Real *left = a + i0 * kPitch, *right = b + j0 * kPitch;
       for (Index k = 0; k < padded; k += kLanes) {

@@ -10,15 +10,13 @@ class Softmax final : public RowLoss {
  public:
   explicit Softmax(const Call& call) : z_loss_(call.z_loss), spread_(is_spread(call)) {}
 
-  // Leaves exp(z − top) in the span.
   void scan(RowState& state, const Span& span) const override {
-    State& s = static_cast<State&>(state);
-    Real* const z = span.z;
-    raise(s, largest(z, span.padded, s.top));
-    const Real top = s.top;
+    const Real top = largest(span.z, span.padded, state.top);
     if (const Real* mass = span.mass) {
+      State& s = static_cast<State&>(state);
+      raise(s, top);
       double sums[2];
-      accumulate(span.padded, sums, [=](Index i, Vec* sum) {
+      accumulate(span.padded, sums, [mass, z = span.z, top](Index i, Vec* sum) {
         const Vec m = load(mass + i), gap = top - load(z + i);
         sum[0] += m;
         sum[1] += m == 0 ? Vec{} : m * gap;
@@ -26,13 +24,23 @@ class Softmax final : public RowLoss {
       s.mass += sums[0];
       s.gap += sums[1];
     }
+    exponentiate(state, span.z, span.padded, top);
+  }
+
+  // Moves the state up to `top`, turns z into exp(z − top) and adds that up. Returns the factor by
+  // which earlier exponentials shrank.
+  static LF_INLINE Real exponentiate(RowState& state, Real* z, Index padded, Real top) {
+    State& s = static_cast<State&>(state);
+    const Real shrink = exp(splat(s.top - top))[0];
     double total[1];
-    accumulate(span.padded, total, [=](Index i, Vec* sum) {
+    accumulate(padded, total, [=](Index i, Vec* sum) {
       const Vec e = exp(load(z + i) - top);
       store(z + i, e);
       sum[0] += e;
     });
-    s.sum += total[0];
+    s.sum = s.sum * shrink + Real(total[0]);
+    s.top = top;
+    return shrink;
   }
 
   void merge(RowState& state, const RowState& part) const override {

@@ -27,20 +27,12 @@ class Targets {
   }
 
   // The n classes from local column `col` of a live row. `mass` is room for a padded span.
-  Span span(Index row, Index col, Index n, Real* z, Real* mass) const {
+  LF_INLINE Span span(Index row, Index col, Index n, Real* z, Real* mass) const {
     Index at = call_.labels ? label(row) - call_.shard.offset - col : -1;
-    if (at < 0 || at >= n) at = -1;
-    const Index padded = round_up(n, kLanes);
-    if (!spread) return {z, nullptr, padded, at};
-    if (call_.labels) {
-      zero(mass, padded);
-      if (at >= 0) mass[at] = 1;
-    } else {
-      load_span(from_grad_ ? call_.grad : call_.target, batch_.source(row), col, n, 0, mass, n);
-    }
-    const Real kept = from_grad_ ? -1 : 1 - call_.smoothing;
-    weigh(col, n, mass, kept, call_.smoothing / (call_.shard.total + call_.plus));
-    return {z, mass, padded, -1};
+    at = std::uint64_t(at) < std::uint64_t(n) ? at : -1;
+    if (!spread) return {z, nullptr, round_up(n, kLanes), at};
+    load_mass(row, col, n, at, mass);
+    return {z, mass, round_up(n, kLanes), -1};
   }
 
   // Writes the probability target's gradient, from ∂loss/∂mass in `values`.
@@ -58,6 +50,17 @@ class Targets {
 
  private:
   Index label(Index row) const { return call_.labels[batch_.source(row)]; }
+
+  void load_mass(Index row, Index col, Index n, Index at, Real* mass) const {
+    if (call_.labels) {
+      zero(mass, round_up(n, kLanes));
+      if (at >= 0) mass[at] = 1;
+    } else {
+      load_span(from_grad_ ? call_.grad : call_.target, batch_.source(row), col, n, 0, mass, n);
+    }
+    const Real kept = from_grad_ ? -1 : 1 - call_.smoothing;
+    weigh(col, n, mass, kept, call_.smoothing / (call_.shard.total + call_.plus));
+  }
 
   // values ← weight · (factor · values + addend), with 0 in the padding.
   void weigh(Index col, Index n, Real* values, Real factor, Real addend) const {

@@ -117,11 +117,8 @@ class Tiles {
   Real *w, *z, *x;  // [W; L], and two tiles; each has row stride kPitch
 
  private:
-#ifndef LF_CHUNK
-#define LF_CHUNK 128
-#endif
   // Enough rows to pay for packing a block, and few enough for their pages to stay in the TLB.
-  static constexpr Index kChunk = LF_CHUNK;
+  static constexpr Index kChunk = 128;
 
   void pack(const Effective* net) {
     const Matrix& source = batch_.call.rows;

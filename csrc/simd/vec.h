@@ -63,6 +63,7 @@ using Word = std::conditional_t<kSingle, std::uint32_t, std::uint64_t>;
 typedef Real Vec __attribute__((vector_size(kBytes)));
 typedef Word Bits __attribute__((vector_size(kBytes)));
 typedef Real LooseVec __attribute__((vector_size(kBytes), aligned(alignof(Real))));
+typedef Real Quad __attribute__((vector_size(4 * sizeof(Real)), aligned(alignof(Real))));
 using Mask = decltype(Vec{} < Vec{});
 
 constexpr Index round_up(Index n, Index unit) { return (n + unit - 1) / unit * unit; }

@@ -1,11 +1,10 @@
-"""The C++ backend: allocates the outputs and hands every tensor over as a DLPack capsule."""
+"""The C++ backend: allocates the outputs and calls the kernels."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from .._options import Options, accumulator
 from .extension import native
@@ -20,8 +19,7 @@ def _launch(kernel: Any, options: Options, *tensors: Tensor | None) -> None:
         def exchange(array: Any) -> None:
             shard.all_reduce(torch.from_numpy(array))
 
-    arrays = [None if t is None else to_dlpack(t) for t in tensors]
-    kernel(options, torch.get_num_threads(), exchange, *arrays)
+    kernel(options, torch.get_num_threads(), exchange, *tensors)
 
 
 def _saved_size(input: Tensor, rows: Tensor | None, link: Tensor | None) -> int:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._backends.cpu_direct import try_loss
 from .._checks import FLOATS
 from .._operations import LOSS, Operation
 from .._options import Options
@@ -39,6 +40,9 @@ def row_loss(
     options: Options,
 ) -> Tensor:
     """`FusedLoss`, over all of `nn.CrossEntropyLoss`'s shapes."""
+    loss = try_loss(input, target, weight, rows, scalars, link, options)
+    if loss is not None:
+        return loss
     shape = None
     if not (isinstance(input, Tensor) and input.dim() == 2):
         input, target, shape = as_rows(input, target)
