@@ -114,7 +114,9 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=50257)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--heads", nargs="+", choices=[*heads, "topk"], default=heads)
+    parser.add_argument("--no-onednn", action="store_true", help="time ours on torch.mm alone")
     options = parser.parse_args()
+    torch.backends.mkldnn.enabled = not options.no_onednn
     if options.what == "memory-json":
         print(json.dumps({name: measure(name, options) for name in options.heads}))
         return
