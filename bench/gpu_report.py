@@ -52,11 +52,11 @@ _NET = (2, 2, 4)
 _CANONICAL = Options("canonical", pinned=True)
 _EXTRAS: dict[str, Any] = {"reduction": "none", "label_smoothing": 0.1, "softcap": 30.0}
 CASES = {
-    "legendretron": Case(net=_NET),
+    "legendretron": Case(options=Options(learn_scale=False), net=_NET),
     "cross_entropy": Case(),
     "softmax+": Case(options=Options("softmax+"), net=_NET),
     "canonical": Case(options=_CANONICAL),
-    "net_canonical": Case(options=_CANONICAL, net=_NET),
+    "net_canonical": Case(options=_CANONICAL._replace(learn_scale=False), net=_NET),
     "entmax": Case(options=Options("entmax")),
     "sparsemax": Case(options=Options("entmax", alpha=2.0)),
     **{name: Case(options=Options(name)) for name in HINGES},

@@ -135,7 +135,8 @@ def _strip(
                 d_units += product(tl.trans(dz), c, C.precision)
                 d_units += product(tl.trans(tile.x), du, C.precision, C.exact)
                 d_bias += tl.sum(dz, 0)
-                d_scale += tl.sum(dz * tile.unmasked, 0)
+                if C.net.learn_scale:
+                    d_scale += tl.sum(dz * tile.unmasked, 0)
             dx = tl.where(flows, columns.alpha * dz + product(du, columns.units, C.precision), 0.0)
         if out.x is not None:
             if C.capped:

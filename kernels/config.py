@@ -63,6 +63,7 @@ class Net(NamedTuple):
     width: int
     depth: int
     centered: bool
+    learn_scale: bool
     block_units: int
     units: int  # R
     lanes: int  # R, padded to a tile
@@ -80,7 +81,7 @@ def _starts(first: int, sizes: list[int]) -> list[int]:
 
 
 @cache
-def describe_net(blocks: int, width: int, depth: int, centered: bool) -> Net:
+def describe_net(blocks: int, width: int, depth: int, centered: bool, learn_scale: bool) -> Net:
     units, linked = blocks * width * depth, (depth - 1) * (width // 2)
     lanes, block_lanes = power_of_two(units, CHUNK), power_of_two(blocks, CHUNK)
     raw = _starts(3, [width, width * depth, linked, linked, linked])
@@ -90,6 +91,7 @@ def describe_net(blocks: int, width: int, depth: int, centered: bool) -> Net:
         width=width,
         depth=depth,
         centered=centered,
+        learn_scale=learn_scale,
         block_units=width * depth,
         units=units,
         lanes=lanes,

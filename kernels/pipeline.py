@@ -50,7 +50,8 @@ def _describe(problem: Problem, options: Options) -> tuple[Net | None, int]:
     rows, link, net = problem.rows, problem.link, None
     if rows is not None:
         depth = int(rows.shape[1] - 1) // options.width
-        net = describe_net(int(rows.shape[0]), options.width, depth, options.loss != "softmax+")
+        centered = options.loss != "softmax+"
+        net = describe_net(int(rows.shape[0]), options.width, depth, centered, options.learn_scale)
     return net, 0 if link is None else int(link.shape[1]) + options.pinned
 
 

@@ -64,12 +64,15 @@ def store_scalars_gradient(
     _through_softplus(raw, out, head + 1, log_gain, real)
     _through_scale(raw, out, head + 2, log_gain, real)
 
-    # Scaling a_j and the gains from block j on is the same as scaling z and every later q.
-    log_q = unit_sums(partial.sums, summers, 3, unit, C)
-    log_a = tl.sum(tl.where(place.block[None, :] > block[:, None], log_q[None, :], 0.0), 1)
-    log_a += add_traces(partial.traces + (NET.lanes + NET.block_lanes), traces, 1, NET)
-    log_a -= tl.sum(tl.where(block[None, :] >= block[:, None], log_gain[None, :], 0.0), 1)
-    _through_softplus(raw, out, head, log_a, real)
+    if NET.learn_scale:
+        # Scaling a_j and the gains from block j on is the same as scaling z and every later q.
+        log_q = unit_sums(partial.sums, summers, 3, unit, C)
+        log_a = tl.sum(tl.where(place.block[None, :] > block[:, None], log_q[None, :], 0.0), 1)
+        log_a += add_traces(partial.traces + (NET.lanes + NET.block_lanes), traces, 1, NET)
+        log_a -= tl.sum(tl.where(block[None, :] >= block[:, None], log_gain[None, :], 0.0), 1)
+        _through_softplus(raw, out, head, log_a, real)
+    else:
+        tl.store(out + head, 0.0, real)
 
     for first in span(0, NET.lanes, CHUNK):
         some = first + tl.arange(0, CHUNK)

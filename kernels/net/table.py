@@ -94,7 +94,7 @@ def build_table(scalars: tensor, table: tensor, NET: tl.constexpr) -> None:
     heads = scalars + block * NET.raw.size
     quadratic = tl.load(heads, real_block, other=0.0)
     quadratic = tl.maximum(quadratic, LEAST_RAW, propagate_nan=tl.PropagateNan.ALL)
-    log_a = tl.where(real_block, tl.log(softplus(quadratic)), 0.0)
+    log_a = tl.where(real_block & NET.learn_scale, tl.log(softplus(quadratic)), 0.0)
     log_alpha, enter = tl.sum(log_a), _log_product(log_a, place.block)
     leave = _log_product(log_a, block + 1)
     gain = tl.where(real_block, _gain(heads, real_block), 0.0)
