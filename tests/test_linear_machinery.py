@@ -88,8 +88,9 @@ def one_compilation():
         yield
 
 
-@REDUCTIONS
-def test_compiles_whole_and_once_for_any_row_count(fused, reduction, one_compilation):
+def test_compiles_whole_and_once_for_any_row_count(fused, one_compilation):
+    # The op is the same on both backends, so each takes one of its two backward routes.
+    reduction = "mean" if fused.name == "cpu" else "none"
     head, unfused, _, _ = setting(fused, loss="legendretron", reduction=reduction)
     compiled = torch.compile(head, backend="aot_eager", fullgraph=True, dynamic=True)
     for rows in (7, 5):  # a size that another dimension has too would be tied to that one
@@ -182,6 +183,20 @@ def test_copies_state_dicts_and_the_meta_device():
     loaded.load_state_dict(torch.load(io.BytesIO(stored.getvalue()), weights_only=True))
     for other in (loaded, copy.deepcopy(head), pickle.loads(pickle.dumps(head))):
         assert other(**tensors, target=y) == head(**tensors, target=y)
+
+
+def test_an_exported_head_needs_nothing_of_ours():
+    head, unfused, tensors, y = setting(CPU._replace(name="auto"), loss="cross_entropy")
+    arguments = tensors["features"], tensors["weight"], y
+    exported = torch.export.export(head, arguments)
+    assert not any("legendretron" in str(node.target) for node in exported.graph.nodes)
+    assert error(exported.module()(*arguments), unfused(*arguments)) < 1e-10
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[1] / "docs" / "large-vocabularies.md").read_text("utf-8")
+    exec(page.split("```python\n")[1].split("```")[0], names := {})
+    assert names["classes"].shape == (4, 32, 5) and names["head"].loss.rows.grad.any()
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ _FEWEST_CLASSES = 1024  # in a block of the weight's gradient
 def suits_onednn(weight: Tensor) -> bool:
     """Whether to multiply by `weight` through the oneDNN op that Inductor uses for linear layers.
 
-    `torch.mm` sends float32 to MKL, which on an AMD Zen 5 takes 1.6 to 2.5 times as long on a
+    `torch.mm` sends float32 to MKL, which on an AMD Zen 5 takes about 1.7 times as long on a
     chunk. Half precision goes to oneDNN anyway.
     """
     return (
