@@ -13,7 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import legendretron_fast as lf
 from legendretron_fast import _named_losses, _training
-from legendretron_fast.estimators import LegendreTronClassifier, _metrics
+from legendretron_fast.estimators import LegendreTronClassifier, _metrics, classifier
 
 
 def blobs(rows=300, classes=4, features=6, spread=3.0):
@@ -202,10 +202,20 @@ def test_a_refused_fit_names_its_cause_and_leaves_no_model(settings, message):
         model.predict(X)
 
 
+def test_predicting_in_chunks_changes_nothing(monkeypatch):
+    X, y = blobs(50, spread=0.5)
+    model = quick(epochs=5).fit(X, y)
+    whole = _metrics.Outcomes.of(model.predict_proba(X), model.classes_, y)
+    scores = model.decision_function(X)
+    monkeypatch.setattr(classifier, "_SCORES_PER_CHUNK", 4 * 7)
+    np.testing.assert_allclose(_metrics.Outcomes.of_model(model, X, y), whole)
+    np.testing.assert_allclose(model.decision_function(X), scores)
+
+
 def test_metrics_by_hand():
     p = np.array([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.0, 1.0]])
     classes, y = np.array([3, 8]), np.array([3, 8, 8, 9])
     expected = -np.log([0.9, 0.1, 0.7, 1e-15]).mean()
-    assert _metrics.log_loss(p, classes, y) == pytest.approx(expected)
-    correct = classes[p.argmax(1)] == y
-    assert _metrics.calibration_error(p, correct) == pytest.approx((2 * 0.4 + 0.3 + 1) / 4)
+    outcomes = _metrics.Outcomes.of(p, classes, y)
+    assert outcomes.log_loss() == pytest.approx(expected)
+    assert outcomes.calibration_error() == pytest.approx((2 * 0.4 + 0.3 + 1) / 4)

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+import legendretron_fast as lf
+
 EXPERIMENTS = Path(__file__).parents[1] / "bench" / "experiments"
 
 
@@ -91,3 +93,10 @@ def test_the_baselines_are_their_formulas(script):
     for paired, moves in (False, (1 - eye) / 4), (True, eye.roll(1, 1)):
         expected = -(p @ (0.6 * eye + 0.4 * moves))[range(9), y].log().mean()
         torch.testing.assert_close(baselines.ForwardCorrection(5, 0.4, paired)(x, y), expected)
+
+
+@pytest.mark.parametrize("xi", [-0.5, 0.5])
+def test_the_fused_gev_baseline_is_the_reference(script, xi):
+    scores, y = torch.linspace(-5, 5, 20).double(), (torch.arange(20) % 2).double()
+    fused = script("rare_classes").fused_canonical_loss(scores, y, xi)
+    torch.testing.assert_close(fused, lf.reference.gev_canonical_loss(scores, y, xi))

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from legendretron_fast._atomic import replacing
-from legendretron_fast.estimators import _files, _metrics
+from legendretron_fast.estimators import _files
+from legendretron_fast.estimators._metrics import Outcomes
 
 HERE = Path(__file__).resolve().parent
 _SUFFIXES = re.compile(r"(\.(scale|libsvm|npz|xz|bz2|gz))*$")
@@ -71,11 +72,11 @@ def split(rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
 
 
 def quality(p: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    correct = p.argmax(1) == y
+    outcomes = Outcomes.of(p, np.arange(p.shape[1]), y)
     return {
-        "accuracy": 100 * float(correct.mean()),
-        "log_loss": _metrics.log_loss(p, np.arange(p.shape[1]), y),
-        "calibration": 100 * _metrics.calibration_error(p, correct),
+        "accuracy": 100 * float(outcomes.correct.mean()),
+        "log_loss": outcomes.log_loss(),
+        "calibration": 100 * outcomes.calibration_error(),
     }
 
 

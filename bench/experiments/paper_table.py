@@ -79,7 +79,7 @@ def report(results: experiment.Results) -> str:
     return (
         f"{experiment.table(header, rows)}\n\nWithout noise, LT is within two points or two "
         f"standard errors of the published figure on {sum(verdicts.values())} of {len(verdicts)} "
-        f"sets. Outside: {misses}."
+        f"sets, taking the standard error of the difference. Outside: {misses}."
     )
 
 

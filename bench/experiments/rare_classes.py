@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import legendretron_fast as lf
 from legendretron_fast._training import Recipe, train
 from legendretron_fast.estimators._features import Scaling
+from legendretron_fast.reference.gev import _clip
 
 SETS = ("mammography", "haberman")
 METHODS = ("Logistic", "GEV", "GEV likelihood", "GEV-canonical")
@@ -31,6 +32,11 @@ class _Function(nn.Module):
         return self.loss(input, target, self.xi).mean()
 
 
+def fused_canonical_loss(input: Tensor, target: Tensor, xi: float) -> Tensor:
+    """`lf.reference.gev_canonical_loss` on the kernel, which makes the search affordable."""
+    return lf.functional.gev_loss(_clip(input, xi, 0.0), target, xi)
+
+
 def _loss(method: str, xi: float) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
     """A method's loss and its link."""
     if method == "Logistic":
@@ -39,7 +45,7 @@ def _loss(method: str, xi: float) -> tuple[nn.Module, Callable[[Tensor], Tensor]
     losses = {
         "GEV": gev,
         "GEV likelihood": _Function(lf.reference.gev_likelihood_loss, xi),
-        "GEV-canonical": _Function(lf.reference.gev_canonical_loss, xi),
+        "GEV-canonical": _Function(fused_canonical_loss, xi),
     }
     return losses[method], gev.prob
 

@@ -26,14 +26,17 @@ def read_for_model(
 
 def scores(model: Any, data: Any, prefix: str = "") -> dict[str, str]:
     """Accuracy and, where the loss gives probabilities, log loss and calibration error."""
-    from ..estimators import _metrics
+    from ..estimators._metrics import Outcomes
 
-    correct = model.predict(data.X) == data.y
-    result = {prefix + "accuracy": f"{correct.mean():.2%}"}
     if hasattr(model, "predict_proba"):
-        p = model.predict_proba(data.X)
-        result[prefix + "log loss"] = f"{_metrics.log_loss(p, model.classes_, data.y):.4f}"
-        result["calibration error"] = f"{_metrics.calibration_error(p, correct):.2%}"
+        outcomes = Outcomes.of_model(model, data.X, data.y)
+        result = {
+            prefix + "accuracy": f"{outcomes.correct.mean():.2%}",
+            prefix + "log loss": f"{outcomes.log_loss():.4f}",
+            "calibration error": f"{outcomes.calibration_error():.2%}",
+        }
+    else:
+        result = {prefix + "accuracy": f"{(model.predict(data.X) == data.y).mean():.2%}"}
     known = set(model.classes_.tolist())
     if unseen := sum(label not in known for label in data.y.tolist()):
         result["unseen labels"] = f"{unseen:,} rows, counted as wrong"

@@ -7,15 +7,18 @@ import numpy as np
 import torch
 
 from .._atomic import replacing
-from ..estimators import _metrics
+from ..estimators._metrics import Outcomes
 
 try:
     from matplotlib.figure import Figure
 except ImportError as error:
-    raise ImportError("--plot needs matplotlib: pip install 'legendretron-fast[train]'") from error
+    raise ImportError(
+        '--plot needs matplotlib: run pip install ".[train]" in a checkout'
+    ) from error
 
 _FORMATS = ("png", "pdf", "svg")
 _LINK_ROWS, _LINK_POINTS = 256, 4000
+_SMALLEST_SHOWN = 1e-8
 
 
 def image_format(path: str) -> str:
@@ -53,13 +56,12 @@ def _learning_curve(axes: Any, model: Any, part: str, accuracies: list[float]) -
 
 
 def _reliability(axes: Any, model: Any, data: Any, part: str) -> None:
-    correct = model.predict(data.X) == data.y
-    confidence, accuracy, share = _metrics.reliability(model.predict_proba(data.X), correct)
+    confidence, accuracy, share = Outcomes.of_model(model, data.X, data.y).reliability()
     axes.plot([0, 1], [0, 1], ":", color="grey", label="calibrated")
     axes.bar(confidence, share, width=0.04, color="lightgrey", label="share of rows")
     axes.plot(confidence, accuracy, "o-", label="accuracy")
     axes.set(title=f"Reliability on the {part} rows", xlabel="confidence")
-    axes.legend(loc="upper left")
+    axes.legend()
 
 
 def _link(axes: Any, model: Any, data: Any) -> None:
@@ -73,13 +75,15 @@ def _link(axes: Any, model: Any, data: Any) -> None:
     else:
         p = model.loss_.prob(logits)
         logits = torch.nn.functional.pad(logits, (0, p.shape[1] - logits.shape[1]))
-        # Half of the points are each row's leading classes, which a uniform sample would miss.
-        leading = p.flatten().argsort(descending=True)[: _LINK_POINTS // 2]
-        chosen = np.union1d(leading, np.linspace(0, p.numel() - 1, _LINK_POINTS // 2).astype(int))
+        # Each row's leading class is added, since an even sample of many classes would miss it.
+        leading = p.argmax(1) + p.shape[1] * torch.arange(len(p))
+        chosen = np.union1d(leading, np.linspace(0, p.numel() - 1, _LINK_POINTS).astype(int))
         x, p = logits.log_softmax(1).flatten()[chosen], p.flatten()[chosen]
-        axes.plot(x[p > 0], p[p > 0], ".", markersize=3, alpha=0.4, label=model.loss)
-        line = torch.linspace(float(x[p > 0].min()), 0, 50).double()
-        axes.plot(line, line.exp(), ":", color="grey", label="softmax")
+        x, p = x[p > _SMALLEST_SHOWN], p[p > _SMALLEST_SHOWN]
+        axes.plot(x, p, ".", markersize=3, alpha=0.4, label=model.loss)
+        line = torch.linspace(float(x.min()), 0, 50).double()
+        axes.plot(line, line.exp(), ":", color="black", label="softmax")
         axes.set(title="Link", xlabel="logit − logsumexp of its row", ylabel="probability")
-        axes.set(yscale="log", ylim=(max(float(p[p > 0].min()) / 2, 1e-9), 2))
+        axes.set(yscale="log", ylim=(float(p.min()) / 2, 2))
+        axes.locator_params(axis="x", nbins=6)
     axes.legend(loc="upper left")

@@ -29,14 +29,14 @@ def run(args: argparse.Namespace) -> int:
     if args.probabilities and not hasattr(model, "predict_proba"):
         raise ValueError(f"--probabilities: the model's loss, {model.loss}, gives none")
     data = read_for_model(args.file, args.first_index, model.n_features_in_, trained_from)
-    labels = model.predict(data.X)
     if args.probabilities:
         table = csv.writer(sys.stdout, lineterminator="\n")
         table.writerow(["label", *model.classes_])
-        for label, p in zip(labels, model.predict_proba(data.X), strict=True):
-            table.writerow([label, *(f"{value:.6g}" for value in p.tolist())])
+        for rows in model._chunks(data.X):
+            for p in model.predict_proba(data.X[rows]):
+                table.writerow([model.classes_[p.argmax()], *map("{:.6g}".format, p.tolist())])
     else:
-        print(*labels, sep="\n")
+        print(*model.predict(data.X), sep="\n")
     if data.y is not None:
         sys.stdout.flush()
         print(describe(scores(model, data)), file=sys.stderr)

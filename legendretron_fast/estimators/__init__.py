@@ -6,7 +6,7 @@ try:
 except ImportError as error:
     raise ImportError(
         f"the estimators and the train and predict commands need {error.name}: "
-        "pip install 'legendretron-fast[train]'"
+        'run pip install ".[train]" in a checkout'
     ) from error
 
 from .classifier import LegendreTronClassifier

@@ -134,7 +134,8 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
     ) -> "LegendreTronClassifier":
         """`monitor` is told of each epoch done, and may predict with the model as it is then."""
         self._validate_params()
-        vars(self).pop("coef_", None)  # a fit that fails must not leave half of an older one
+        if hasattr(self, "coef_"):  # a fit that fails must not leave half of an older one
+            delattr(self, "coef_")
         X, y = validate_data(self, X, y, **_INPUT)
         labels, weights = self._encode(X, y, sample_weight)
         if not weights.all():
@@ -250,12 +251,15 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")
 
+    def _chunks(self, X: Any) -> Iterator[slice]:
+        return gen_batches(X.shape[0], max(1, _SCORES_PER_CHUNK // len(self.classes_)))
+
     def _logits(self, X: Any) -> Iterator[Tensor]:
         """The linear model's output, some rows at a time."""
         check_is_fitted(self)
         X = validate_data(self, X, reset=False, **_INPUT)
         coef = np.ascontiguousarray(self.coef_.T)
-        for rows in gen_batches(X.shape[0], max(1, _SCORES_PER_CHUNK // len(self.classes_))):
+        for rows in self._chunks(X):
             yield torch.from_numpy(X[rows] @ coef + self.intercept_)
 
     def decision_function(self, X: Any) -> np.ndarray:
