@@ -110,7 +110,7 @@ def _check_input(input: Tensor, options: Options) -> tuple[int, int]:
     n, logits = shape
     if not 0 < logits <= MAX_CLASSES:
         raise ValueError(f"input must have from 1 to {MAX_CLASSES:,} classes, got {logits:,}")
-    if n > MAX_ROWS:
+    if not torch.compiler.is_compiling() and n > MAX_ROWS:  # a guard would bound an exported batch
         raise ValueError(f"input must have at most {MAX_ROWS:,} rows, got {n:,}")
     return n, logits
 

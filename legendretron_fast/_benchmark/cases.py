@@ -14,6 +14,7 @@ from ..modules.watch import unwatch
 
 Step = Callable[[], None]
 
+SHAPES = [(64, 1000), (4096, 1000), (1024, 32768)]
 BASELINE = "torch"
 PEERS = ("torch-compiled", "paper", "reference", "reference-compiled", "entmax-package", "liger")
 _PACKAGES = {"entmax-package": "entmax", "liger": "liger_kernel"}

@@ -13,7 +13,6 @@ from .._named_losses import NAMES
 from .._options import MAX_CLASSES
 from .train import _option
 
-_SHAPES = [(64, 1000), (4096, 1000), (1024, 32768)]
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
@@ -84,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     machine, results = measure.machine(device), []
     if not args.json:
         print(", ".join(f"{key} {value}" for key, value in machine.items()))
-    choices = args.loss or NAMES[:1], args.dtype or _DTYPES[:1], args.shape or _SHAPES
+    choices = args.loss or NAMES[:1], args.dtype or _DTYPES[:1], args.shape or cases.SHAPES
     for loss, dtype, (rows, classes) in itertools.product(*choices):
         title = f"{loss}, {rows:,} x {classes:,}, {dtype}"
         if not args.json:

@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. It takes Python 3.10 or later, and GCC or Clang.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
+# SKBUILD_CMAKE_DEFINE=LF_WERROR=ON makes the C++ compiler's warnings errors.
+INSTALL := $(BIN)/python -m pip install --quiet --config-settings=build-dir=build/editable -e
+
+.PHONY: demo test lint bench sanitize test-install
+
+demo: .venv/core.stamp
+	$(BIN)/legendretron-fast demo
+
+# One thread for each worker; the tests of threading ask for more themselves.
+test: .venv/dev.stamp
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/dev.stamp
+	$(BIN)/pytest bench/test_speed.py
+
+sanitize: .venv/dev.stamp
+	bash .ci/sanitize
+
+test-install: .venv/dev.stamp
+	bash .ci/test-install
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/core.stamp: $(SOURCES) | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/dev.stamp: $(SOURCES) | $(BIN)/python
+	$(INSTALL) ".[dev]"
+	touch .venv/core.stamp $@
