@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--heads", nargs="+", choices=[*heads, "topk"], default=heads)
     parser.add_argument("--no-onednn", action="store_true", help="time ours on torch.mm alone")
     options = parser.parse_args()
-    torch.backends.mkldnn.enabled = not options.no_onednn
+    torch.backends.mkldnn.enabled = not options.no_onednn  # type: ignore[assignment]
     if options.what == "memory-json":
         print(json.dumps({name: measure(name, options) for name in options.heads}))
         return

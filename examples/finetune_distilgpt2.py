@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import legendretron_fast as lf
 
@@ -43,14 +43,14 @@ def make_head(loss: str, classes: int) -> nn.Module:
     return lf.LinearLoss(learned(classes))
 
 
-def next_token_loss(model: nn.Module, head: nn.Module, tokens: Tensor) -> Tensor:
+def next_token_loss(model: PreTrainedModel, head: nn.Module, tokens: Tensor) -> Tensor:
     # The model's own head is skipped. Its weight, tied to the embedding, goes to ours.
     features = model.base_model(tokens[:, :-1], use_cache=False).last_hidden_state
     return head(features, model.get_output_embeddings().weight, tokens[:, 1:])
 
 
 @torch.no_grad()
-def log_loss(model: nn.Module, head: nn.Module, windows: Tensor, batch_size: int) -> float:
+def log_loss(model: PreTrainedModel, head: nn.Module, windows: Tensor, batch_size: int) -> float:
     """Nats a token. Each of these losses is −log p of the true token under its own link."""
     model.eval()
     batches = windows.split(batch_size)
