@@ -12,6 +12,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 os.environ.pop("TRITON_INTERPRET", None)
+sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))  # if not installed
 
 import torch
 import triton
@@ -184,11 +186,9 @@ def report(case: str, shape: str, dtype: str, target: str) -> list[dict[str, Any
     """A record for each launch of one training step."""
     launches = []
 
-    def compile_only(
-        kernel: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1
-    ) -> None:
+    def compile_only(kernel: Any, programs: int, *arguments: Any, stages: int = 1) -> None:
         if programs:
-            compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, num_stages=stages)
+            compiled = kernel.warmup(*arguments, grid=(1,), num_stages=stages)
             launches.append((compiled, programs, _touched(compiled, arguments)))
 
     amd = TARGETS[target].backend == "hip"

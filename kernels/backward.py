@@ -16,39 +16,46 @@ from .net.gradients import (
 )
 from .net.scalar_gradients import store_scalars_gradient
 from .numerics import INF, product, store_rounded, widen
-from .records import Outputs, Record, records_of, vector
+from .records import Outputs, Record, recall_rows, records_of, vector
 from .runtime import span
 from .tiles import (
     Call,
     Operands,
     Rows,
+    call_scalars,
     class_weights,
     form_tile,
-    open_call,
+    project_up,
     read_coefficients,
     read_columns,
     read_mass,
-    read_rows,
 )
 
 
 class Upstream(NamedTuple):
-    """The gradient of the row losses. A map has None here, and its gradient as the target."""
+    """The gradient of the reduced loss, or of each row's. A map has its own as the target."""
 
-    grad: Any
-    stride: Any
-    divisor: Any
+    total: Any = None
+    divisor: Any = None
+    by_row: Any = None
+    stride: Any = None
 
 
 @triton.jit
-def _upstream(upstream: Upstream, rows: Rows, C: tl.constexpr) -> tensor:
-    if upstream.grad is not None:
-        grad = tl.load(upstream.grad + rows.index * upstream.stride, rows.live, other=0.0)
-        g = tl.where(rows.live, widen(grad, C.acc) / tl.load(upstream.divisor), 0.0)
-        g = tl.where(rows.bad, INF - INF, g)
-    else:
-        g = rows.weight
+def _shared_upstream(upstream: Upstream, C: tl.constexpr) -> tensor:
+    g = tl.full((), 1, C.acc)
+    if upstream.total is not None:
+        g = widen(tl.load(upstream.total), C.acc) / tl.load(upstream.divisor)
     return g
+
+
+@triton.jit
+def _upstream(upstream: Upstream, shared: tensor, rows: Rows, C: tl.constexpr) -> tensor:
+    g = shared
+    if upstream.by_row is not None:
+        pointer = upstream.by_row + rows.index * upstream.stride
+        g = widen(tl.load(pointer, rows.inside, other=0.0), C.acc)
+    return tl.where(rows.bad, INF - INF, tl.where(rows.live, g, 0.0))[:, None]
 
 
 @triton.jit
@@ -62,15 +69,17 @@ def _sum_rows(
     C: tl.constexpr,
 ) -> None:
     """Weigh the per-row gradients of the small net and the link, and add them up."""
+    NET: tl.constexpr = C.net
     SIZE: tl.constexpr = C.tiles.small_rows
     summer, chunk = program % summers, program // summers
     if C.net is not None:
         totals = no_row_gradients(C)
     if C.terms > 0:
         link = tl.full((SIZE, 2 * C.record.term_lanes), 0, C.acc)
+    shared = _shared_upstream(upstream, C)
     for block in span(summer, (call.n - 1) // SIZE + 1, summers, num_stages=1):
-        rows = read_rows(call, block, SIZE, C)
-        g = _upstream(upstream, rows, C)[:, None]
+        rows = recall_rows(call, state, block, SIZE, C)
+        g = _upstream(upstream, shared, rows, C)
         record = Record(records_of(state, rows, C).pointer, rows.live)
         if C.net is not None:
             totals = add_row_gradients(call, rows, record, g, chunk, totals, C)
@@ -78,7 +87,7 @@ def _sum_rows(
             link += g * vector(record, C.record.terms, 2 * C.record.term_lanes)
     out = sums + summer * C.record.sums
     if C.net is not None:
-        store_row_gradients(call, out, chunk, totals, C.net)
+        store_row_gradients(call, out, chunk, totals, NET)
     if C.terms > 0:
         lane = tl.arange(0, 2 * C.record.term_lanes)
         tl.store(out + C.record.link_sums + lane, tl.sum(link, 0), chunk == 0)
@@ -97,23 +106,25 @@ def _strip(
     C: tl.constexpr,
 ) -> None:
     """Walk down one strip of columns, through every `groups`-th block of rows."""
+    NET: tl.constexpr = C.net
     width = call.logits + C.fixed
     strips = (width + (C.tiles.columns - 1)) // C.tiles.columns
     group = program // strips
     columns = read_columns(call, program % strips * C.tiles.columns, C)
     column = columns.index[None, :]
     if C.net is not None:
-        before = tl.load(call.ops.table + C.net.table.before + tl.arange(0, C.net.lanes))
+        before = tl.load(call.ops.table + NET.table.before + tl.arange(0, NET.lanes))
     if out.shares is not None:
-        d_units = tl.full((C.tiles.columns, C.net.lanes), 0, C.acc)
+        d_units = tl.full((C.tiles.columns, NET.lanes), 0, C.acc)
         d_bias = tl.full((C.tiles.columns,), 0, C.acc)
         d_scale = tl.full((C.tiles.columns,), 0, C.acc)
+    shared = _shared_upstream(upstream, C)
     for block in span(group, (call.n - 1) // C.tiles.rows + 1, groups):
-        rows = read_rows(call, block, C.tiles.rows, C)
+        rows = recall_rows(call, state, block, C.tiles.rows, C)
         record = records_of(state, rows, C)
         c = read_coefficients(call, rows, C)
         tile = form_tile(call, rows, c, columns, C)
-        g = _upstream(upstream, rows, C)[:, None]
+        g = _upstream(upstream, shared, rows, C)
         mass = read_mass(call, rows, tile, C) if C.dense else g
         if out.target is not None:
             factor = (1 - call.smoothing) * class_weights(call, columns.index, C)
@@ -129,15 +140,15 @@ def _strip(
         dz = tl.where(flows, g * GRADIENT(call, rows, record, tile, mass, C), 0.0)
         dx = dz
         if C.net is not None:
-            dq = vector(record, C.record.units + C.net.lanes, C.net.lanes)
+            dq = vector(record, C.record.units + NET.lanes, NET.lanes)
             du = tl.where(rows.live[:, None], g * dq * before[None, :], 0.0)
             if out.shares is not None:
-                d_units += product(tl.trans(dz), c, C.precision)
-                d_units += product(tl.trans(tile.x), du, C.precision, C.exact)
+                d_units += product(tl.trans(dz), c, C)
+                d_units += product(tl.trans(tile.x), du, C, C.exact)
                 d_bias += tl.sum(dz, 0)
-                if C.net.learn_scale:
+                if NET.learn_scale:
                     d_scale += tl.sum(dz * tile.unmasked, 0)
-            dx = tl.where(flows, columns.alpha * dz + product(du, columns.units, C.precision), 0.0)
+            dx = tl.where(flows, columns.alpha * dz + project_up(du, columns, C), 0.0)
         if out.x is not None:
             if C.capped:
                 squashed = tile.x * (1 / call.softcap)
@@ -145,9 +156,9 @@ def _strip(
             mask = rows.inside[:, None] & (column < call.logits)
             store_rounded(out.x + rows.index[:, None] * call.logits + column, dx, mask)
     if out.shares is not None:
-        share = out.shares + group.to(tl.int64) * (C.net.units + 1) * call.logits
-        trace = out.traces + program.to(tl.int64) * C.net.trace
-        store_share(call, share, trace, columns.index, d_units, d_bias, tl.sum(d_scale), C.net)
+        share = out.shares + group.to(tl.int64) * (NET.units + 1) * call.logits
+        trace = out.traces + program.to(tl.int64) * NET.trace
+        store_share(call, share, trace, columns.index, d_units, d_bias, tl.sum(d_scale), NET)
 
 
 @triton.jit(do_not_specialize=["n", "summers", "groups"])
@@ -172,7 +183,7 @@ def backward(
     The first programs, `summers` for each chunk of units, add up per-row gradients. Each of the
     others has a strip of columns and one of `groups` sets of rows, so ∂A needs no atomics.
     """
-    call = open_call(ops, n, (smoothing, z_loss, softcap, eps), C)
+    call = Call(ops, n, *call_scalars(ops, (smoothing, z_loss, softcap, eps), C))
     program = tl.program_id(0)
     if out.sums is not None:
         summing = summers * C.net.chunks if C.net is not None else summers
@@ -200,7 +211,7 @@ def parameters(
 
     Program 0 has the net's scalars and the link. The others share the net's rows.
     """
-    call = open_call(ops, summers, (0.0, 0.0, 0.0, 0.0), C)
+    call = Call(ops, summers, *call_scalars(ops, (0.0, 0.0, 0.0, 0.0), C))
     program = tl.program_id(0)
     if program == 0:
         if d_scalars is not None:

@@ -133,32 +133,34 @@ class Tiles(NamedTuple):
     rows: int  # of a tile of logits
     columns: int
     small_rows: int  # for the kernels that see only per-row vectors
-    warps: int
-    stages: int
+    stages: int  # of the loops' prefetching
 
 
 @cache
-def gpu_tiles(columns: int, lanes: int, double: bool) -> tuple[Tiles, Tiles]:
+def gpu_tiles(columns: int, lanes: int, element_size: int, align: int) -> tuple[Tiles, Tiles]:
     """For kernels that walk along the rows, and for the one that walks down the columns.
 
     Under a net, each is long on the side that shares what the walk must load beside the logits.
-    They are sized for no spills and under 99 KB of shared memory: see bench/gpu_report.py.
+    They are sized for four warps, no spills and 99 KB of shared memory: see bench/gpu_report.py.
     """
     if not lanes:
         width = min(power_of_two(columns, 16), 2048)
-        return (Tiles(2048 // width, width, 128, 4, 1),) * 2
-    if double:
-        return (Tiles(16, 32 if lanes <= 32 else 16, 16, 4, 1),) * 2
+        return (Tiles(2048 // width, width, 128, 1),) * 2
+    if element_size == 8:
+        return (Tiles(16, 32 if lanes <= 32 else 16, 16, 1),) * 2
+    # Wider logits, or scalar loads with an address each, leave registers for half the strip.
+    room = 2048 if (element_size, align) == (2, 8) else 1024
+    strip = min(power_of_two(columns, 32), max(32, room // lanes))
     if lanes <= 32:
-        return Tiles(64, 32, 16, 4, 3), Tiles(16, min(power_of_two(columns, 32), 128), 16, 4, 3)
-    return (Tiles(32, 32, 16, 8, 2 if lanes == 64 else 1),) * 2
+        return Tiles(64, 32, 16, 3), Tiles(16, strip, 16, 3)
+    return Tiles(32, 32, 16, 1), Tiles(16, strip, 16, 1)
 
 
 def interpreter_tiles(n: int, columns: int, lanes: int) -> tuple[Tiles, Tiles]:
     """The interpreter pays by the operation, hardly by the element, and compiles nothing."""
     width = min(power_of_two(columns, 2), 2**19 // max(lanes, 16))
     small_rows = min(power_of_two(n, 2), 1024)
-    return (Tiles(min(small_rows, 2**19 // width), width, small_rows, 4, 1),) * 2
+    return (Tiles(min(small_rows, 2**19 // width), width, small_rows, 1),) * 2
 
 
 class Config(NamedTuple):
@@ -170,7 +172,7 @@ class Config(NamedTuple):
     align: int  # divides the number of logits and the row strides
     tiles: Tiles
     record: RecordLayout
-    net: Any  # a Net, or None
+    net: Any  # a Net or None. Triton 3.6 passes it on only through a `tl.constexpr` variable.
     target: str  # "labels", "probabilities", "gradient" (of a map's result) or "none"
     dense: bool  # whether the target's mass is spread over the classes
     smoothed: bool

@@ -6,13 +6,13 @@ from triton.language import tensor
 
 from .net.small import small_backward
 from .numerics import INF, store_rounded
-from .records import Closed, Parts, records_of, store_closed
+from .records import Closed, Parts, records_of, store_state
 from .runtime import span
 from .tiles import (
     Call,
     Operands,
     Rows,
-    open_call,
+    call_scalars,
     read_coefficients,
     read_rows,
     read_tile,
@@ -42,7 +42,7 @@ def sweep(
     A program has one block of rows and one split. This shard's splits go to `partials` from
     `slot` on. `earlier` is the state that the stage before this one left, if there was one.
     """
-    call = open_call(ops, n, (smoothing, z_loss, softcap, eps), C)
+    call = Call(ops, n, *call_scalars(ops, (smoothing, z_loss, softcap, eps), C))
     split = tl.program_id(0) % splits
     rows = read_rows(call, tl.program_id(0) // splits, C.tiles.rows, C)
     first, last = split_bounds(call, split, splits, C)
@@ -93,13 +93,13 @@ def finish(
     program reduces. In a later launch it adds `subtotal_count` subtotals. In the same launch
     (`FOLD`, with a count of 0) it may not read them, and works the losses out again.
     """
-    call = open_call(ops, n, (smoothing, z_loss, softcap, eps), C)
+    call = Call(ops, n, *call_scalars(ops, (smoothing, z_loss, softcap, eps), C))
     program = tl.program_id(0)
     if program < blocks:
         rows = read_rows(call, program, C.tiles.small_rows, C)
         loss, closed = _close(call, rows, earlier, partials, parts, CLOSE, C)
         record = records_of(state, rows, C)
-        store_closed(record, closed, C)
+        store_state(record, rows, closed, C)
         if C.net is not None and C.differentiable and REDUCTION != "unfinished":
             small_backward(call, rows, closed.dc, record, C)
         if REDUCTION == "none":
@@ -141,7 +141,7 @@ def emit(
     C: tl.constexpr,
 ) -> None:
     """Reads the logits and writes a map's result. A program has one tile."""
-    call = open_call(ops, n, (smoothing, z_loss, softcap, eps), C)
+    call = Call(ops, n, *call_scalars(ops, (smoothing, z_loss, softcap, eps), C))
     strips = (call.logits + (C.tiles.columns - 1)) // C.tiles.columns
     rows = read_rows(call, tl.program_id(0) // strips, C.tiles.rows, C)
     start = tl.program_id(0) % strips * C.tiles.columns

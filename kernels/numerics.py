@@ -79,13 +79,13 @@ def _split(x: tensor) -> tuple[tensor, tensor]:
 
 
 @triton.jit
-def product(a: tensor, b: tensor, PRECISION: tl.constexpr, A_EXACT: tl.constexpr = False) -> tensor:
+def product(a: tensor, b: tensor, C: tl.constexpr, A_EXACT: tl.constexpr = False) -> tensor:
     """a @ b on tensor cores. `A_EXACT` promises that TF32 holds `a`, as it does 16-bit floats.
 
     "split" reaches float32's accuracy with three TF32 products, or two for an exact `a`. Callers
     add the result to their sums themselves, since a tensor core's accumulator truncates.
     """
-    if PRECISION == "split":
+    if C.precision == "split":
         b_high, b_low = _split(b)
         if A_EXACT:
             a_high = a
@@ -96,7 +96,7 @@ def product(a: tensor, b: tensor, PRECISION: tl.constexpr, A_EXACT: tl.constexpr
             small = tl.dot(a_high, b_low, small, input_precision="tf32")
         result = tl.dot(a_high, b_high, small, input_precision="tf32")
     else:
-        result = tl.dot(a, b, input_precision=PRECISION, out_dtype=a.dtype)
+        result = tl.dot(a, b, input_precision=C.precision, out_dtype=a.dtype)
     return result
 
 

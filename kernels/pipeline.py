@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from legendretron_fast._options import Options, accumulator, class_count
+from legendretron_fast._options import Options, class_count
 
 from . import backward, config, forward, runtime
 from .backward import Upstream
@@ -39,10 +39,12 @@ class Problem(NamedTuple):
     link: Tensor | None = None
 
 
-def choose_tiles(n: int, columns: int, lanes: int, double: bool) -> tuple[Tiles, Tiles]:
+def choose_tiles(
+    n: int, columns: int, lanes: int, element_size: int, align: int
+) -> tuple[Tiles, Tiles]:
     if runtime.INTERPRETED:
         return config.interpreter_tiles(n, columns, lanes)
-    return config.gpu_tiles(columns, lanes, double)
+    return config.gpu_tiles(columns, lanes, element_size, align)
 
 
 def _describe(problem: Problem, options: Options) -> tuple[Net | None, int]:
@@ -96,14 +98,15 @@ class Pipeline:
         self.numbers = float(smoothing), float(z_loss), softcap, eps
 
         net, terms = _describe(problem, options)
-        lanes, double = net.lanes if net else 0, accumulator(input.dtype) is torch.float64
+        lanes = net.lanes if net else 0
         self.columns = logits + fixed
-        self.tiles, self.strip_tiles = choose_tiles(self.n, self.columns, lanes, double)
+        align, size = gcd(8, logits, x_stride, 0 if fixed else target_stride), input.element_size()
+        self.tiles, self.strip_tiles = choose_tiles(self.n, self.columns, lanes, size, align)
         self.config = Config(
-            acc=tl.float64 if double else tl.float32,
+            acc=tl.float64 if size == 8 else tl.float32,
             precision=runtime.product_precision(saved.dtype) if net else "ieee",
-            exact=input.element_size() == 2 and not softcap,
-            align=gcd(8, logits, x_stride, 0 if fixed else target_stride),
+            exact=size == 2 and not softcap,
+            align=align,
             tiles=self.tiles,
             record=describe_record(terms, lanes),
             net=net,
@@ -138,7 +141,7 @@ class Pipeline:
 
     def _launch(self, kernel: Any, programs: int, *arguments: Any, stages: int = 1) -> None:
         arguments = (self.operands, *arguments, self.config)
-        runtime.launch(kernel, programs, *arguments, warps=self.tiles.warps, stages=stages)
+        runtime.launch(kernel, programs, *arguments, stages=stages)
 
     def _launch_rows(self, kernel: Any, programs: int, *arguments: Any, stages: int = 1) -> None:
         self._launch(kernel, programs, self.n, *self.numbers, *arguments, stages=stages)
@@ -166,7 +169,7 @@ class Pipeline:
         size = self.tiles.small_rows
         arguments = ops.table, ops.hidden, projections, self.n, splits, ops.total, size, net
         programs = max(1, ceil_div(self.n, size))
-        runtime.launch(small_forward, programs, *arguments, warps=self.tiles.warps)
+        runtime.launch(small_forward, programs, *arguments)
 
     def run_stage(
         self, stage: Stage, earlier: Tensor, state: Tensor, reduction: str, result: Tensor | None
@@ -234,15 +237,17 @@ class Pipeline:
             summing = summers * (net.chunks if net else 1)
             sums = new((summers, self.config.record.sums))
         out = Outputs(d_input, d_target, shares, traces, sums)
-        stride = grad.stride(0) if grad is not None and grad.dim() else 0
+        if grad is not None and grad.dim():
+            upstream = Upstream(by_row=grad, stride=grad.stride(0))
+        else:
+            upstream = Upstream(grad, self.divisor)
         tiled = d_input is not None or d_target is not None or shares is not None
         runtime.launch(
             backward.backward,
             summing + tiled * groups * strips,
             *(self.operands, self.n, *self.numbers),
-            *(state, Upstream(grad, stride, self.divisor), out, summers, groups),
+            *(state, upstream, out, summers, groups),
             *(self.plug.gradient, self.plug.class_loss, self.config._replace(tiles=tiles)),
-            warps=tiles.warps,
             stages=tiles.stages,
         )
         if sums is None:

@@ -9,9 +9,10 @@ from triton.language import tensor
 from . import config
 from .numerics import INF, add_up, finite_below
 from .runtime import span
-from .tiles import Rows
+from .tiles import Call, Rows, read_rows
 
-_FIELDS = tl.constexpr(config.FIELDS)
+_OWN_FIELDS = tl.constexpr(config.FIELDS - 2)  # of a state; the last two describe the row
+_IGNORED, _BAD = tl.constexpr(-2), tl.constexpr(-3)  # in place of the label's column
 
 
 class Record(NamedTuple):
@@ -78,14 +79,31 @@ def store_vector(record: Record, START: tl.constexpr, values: tensor) -> None:
 
 
 @triton.jit
-def store_closed(record: Record, closed: Closed, C: tl.constexpr) -> None:
+def store_state(record: Record, rows: Rows, closed: Closed, C: tl.constexpr) -> None:
     store_fields(record, 0, closed.fields)
-    spare = tl.arange(0, _FIELDS)[None, :]
-    unused = record.inside[:, None] & (spare >= len(closed.fields))
-    tl.store(record.pointer[:, None] + spare, 0.0, unused)
+    for spare in tl.static_range(len(closed.fields), _OWN_FIELDS):
+        tl.store(record.pointer + spare, 0.0, record.inside)
+    label = tl.where(rows.bad, _BAD, tl.where(rows.live, tl.maximum(rows.label, -1), _IGNORED))
+    store_fields(record, _OWN_FIELDS, (label.to(C.acc), rows.weight))
     if C.terms > 0:
         store_vector(record, C.record.terms, closed.terms[0])
         store_vector(record, C.record.terms + C.record.term_lanes, closed.terms[1])
+
+
+@triton.jit
+def recall_rows(
+    call: Call, state: tensor, block: tensor, SIZE: tl.constexpr, C: tl.constexpr
+) -> Rows:
+    """`read_rows` from the state. Decoding labels anew would slow a walk down the columns."""
+    if C.target == "labels":
+        index = tl.full((), block, tl.int64) * SIZE + tl.arange(0, SIZE)
+        record = Record(state + index * C.record.size, index < call.n)
+        label, weight = field(record, _OWN_FIELDS).to(tl.int32), field(record, _OWN_FIELDS + 1)
+        live = record.inside & (label != _IGNORED)
+        rows = Rows(index, record.inside, live, label == _BAD, label, weight)
+    else:
+        rows = read_rows(call, block, SIZE, C)
+    return rows
 
 
 @triton.jit

@@ -35,7 +35,7 @@ def product_precision(accumulator: torch.dtype) -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "split"
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> None:
+def launch(kernel: Any, programs: int, *arguments: Any, stages: int = 1) -> None:
     """Every launch comes through here. Grids are flat: the other two axes stop at 65,535."""
     if programs:
-        kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
+        kernel[(programs,)](*arguments, num_stages=stages)

@@ -64,18 +64,15 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def open_call(ops: Operands, n: tensor, numbers: "tuple[tensor, ...]", C: tl.constexpr) -> Call:
+def call_scalars(
+    ops: Operands, numbers: "tuple[tensor, ...]", C: tl.constexpr
+) -> tuple[tensor, ...]:
+    """A `Call`'s fields after `n`. Triton 3.6 cannot return the whole, which may hold None."""
     # Triton notices only multiples of 16. Told of smaller ones, it vectorises at C = 1,000 too.
-    logits = tl.full((), ops.logits, tl.int32) // C.align * C.align
-    return Call(
-        ops,
-        n,
-        logits,
-        tl.full((), numbers[0], C.acc),
-        tl.full((), numbers[1], C.acc),
-        tl.full((), numbers[2], C.acc),
-        tl.full((), numbers[3], C.acc),
-    )
+    scalars = (tl.full((), ops.logits, tl.int32) // C.align * C.align,)
+    for k in tl.static_range(len(numbers)):
+        scalars += (tl.full((), numbers[k], C.acc),)
+    return scalars
 
 
 @triton.jit
@@ -141,16 +138,17 @@ def read_units(call: Call, column: tensor, NET: tl.constexpr) -> tensor:
 
 @triton.jit
 def read_columns(call: Call, start: tensor, C: tl.constexpr) -> Columns:
+    NET: tl.constexpr = C.net
     index = start + tl.arange(0, C.tiles.columns)
     if C.net is not None:
-        BLOCKS: tl.constexpr = C.net.blocks
+        BLOCKS: tl.constexpr = NET.blocks
         bias = tl.full((C.tiles.columns,), 0, C.acc)
         for block in tl.static_range(BLOCKS):
-            row = call.ops.rows + linear_rows(tl.full((), block, tl.int32), C.net) * call.logits
-            factor = tl.load(call.ops.table + (C.net.table.linear + block))
+            row = call.ops.rows + linear_rows(tl.full((), block, tl.int32), NET) * call.logits
+            factor = tl.load(call.ops.table + (NET.table.linear + block))
             bias += factor * tl.load(row + index, index < call.logits, other=0.0)
-        alpha = tl.load(call.ops.table + C.net.table.alpha)
-        columns = Columns(index, read_units(call, index, C.net), bias, alpha)
+        alpha = tl.load(call.ops.table + NET.table.alpha)
+        columns = Columns(index, read_units(call, index, NET), bias, alpha)
     else:
         columns = Columns(index, index, index, index)
     return columns
@@ -188,13 +186,23 @@ def read_logits(call: Call, rows: Rows, column: tensor, C: tl.constexpr) -> tupl
 
 
 @triton.jit
+def project_up(coefficients: tensor, columns: Columns, C: tl.constexpr) -> tensor:
+    """Aᵀ · coefficients for each row. Tensor cores want the tile's long side first."""
+    if C.tiles.columns > C.tiles.rows:
+        result = tl.trans(product(tl.trans(columns.units), tl.trans(coefficients), C))
+    else:
+        result = product(coefficients, columns.units, C)
+    return result
+
+
+@triton.jit
 def form_tile(call: Call, rows: Rows, c: tensor, columns: Columns, C: tl.constexpr) -> Tile:
     x, masked = read_logits(call, rows, columns.index, C)
     z = x
     if C.net is not None:
         # One explicit rounding, so that the forward and backward kernels get the same z.
         alpha = tl.broadcast_to(columns.alpha, x.shape)
-        z = tl.fma(alpha, x, product(c, columns.units, C.precision) + columns.bias[None, :])
+        z = tl.fma(alpha, x, project_up(c, columns, C) + columns.bias[None, :])
     open = (columns.index < call.logits + C.fixed)[None, :] & ~masked
     return Tile(columns, x, open, z, tl.where(open, z, -INF))
 
@@ -255,4 +263,4 @@ def counted(mass: tensor, loss: tensor) -> tensor:
 @triton.jit
 def project_back(values: tensor, tile: Tile, C: tl.constexpr) -> tensor:
     """A · values for each row: how a gradient in z, 0 where not open, reaches c."""
-    return product(values, tl.trans(tile.columns.units), C.precision)
+    return product(values, tl.trans(tile.columns.units), C)

@@ -76,7 +76,8 @@ def sweep_moments(
             kept, moment = sums[k] * shrink, moments[k]
             if C.differentiable:
                 moment = moment * shrink + kept * drop + tl.sum(e * t, 1)
-            new_sums, new_moments = new_sums + (kept + tl.sum(e, 1),), new_moments + (moment,)
+            new_sums += (kept + tl.sum(e, 1),)
+            new_moments += (moment,)
         top, sums, moments = higher, new_sums, new_moments
         if C.target == "labels":
             picked += tl.sum(tl.where(at_label(rows, tile), tile.z, 0.0), 1)
@@ -159,17 +160,17 @@ def _mixture(t: tensor, a: "Terms", s: "Terms") -> tuple[tensor, "Terms", tensor
     """log φ, each term's share r_k, and φ' / φ. They hold where φ itself underflows."""
     exponents = ()
     for k in tl.static_range(len(s)):
-        exponents = exponents + (finite_below(a[k] + s[k] * t),)
+        exponents += (finite_below(a[k] + s[k] * t),)
     top = exponents[0]
     for k in tl.static_range(1, len(s)):
         top = tl.maximum(top, exponents[k])
     terms, total = (), tl.full(t.shape, 0, t.dtype)
     for k in tl.static_range(len(s)):
-        terms = terms + (tl.exp(exponents[k] - top),)
+        terms += (tl.exp(exponents[k] - top),)
         total += terms[k]
     inverse, r, rate = 1 / total, (), tl.full(t.shape, 0, t.dtype)
     for k in tl.static_range(len(s)):
-        r = r + (terms[k] * inverse,)
+        r += (terms[k] * inverse,)
         rate += s[k] * r[k]
     return top + tl.log(total), r, rate
 
@@ -214,8 +215,8 @@ def sweep_mass(
         if C.differentiable:
             new_rho, new_nu = (), ()
             for k in tl.static_range(len(s)):
-                new_rho = new_rho + (rho[k] + tl.sum(mass * r[k], 1),)
-                new_nu = new_nu + (nu[k] + tl.sum(mass * r[k] * t, 1),)
+                new_rho += (rho[k] + tl.sum(mass * r[k], 1),)
+                new_nu += (nu[k] + tl.sum(mass * r[k] * t, 1),)
             rho, nu = new_rho, new_nu
             if C.net is not None:
                 pull += project_back(_spread(earlier, tile, t, a, s, C), tile, C)

@@ -4,14 +4,14 @@ Newton's method on (Σ p)^ε − 1, which is convex in τ, rises to the root fro
 the row again, so one program has the whole row. A class's loss is level − t with
 level = (Σ p^α − 1) / α, a form that an error in τ changes only to second order.
 
-    state   top, τ, 1 / Σ p, M, level, Σ m log_ε(m / M), the loss
+    state   top, τ, 1 / Σ p, M, level, Σ m log_ε(m / M)
 """
 
 import triton
 import triton.language as tl
 from triton.language import tensor
 
-from ..numerics import expm1, log1p
+from ..numerics import INF, expm1, log1p
 from ..records import Closed, Parts, Record, add_field, field, no_maximum, store_fields
 from ..runtime import span
 from ..tiles import Call, Rows, Tile, at_label, counted, read_mass, read_tile, weigh
@@ -97,7 +97,7 @@ def sweep(
 
     tau, total, power = _solve(call, rows, last, top, C)
     # A wholly masked row has no probabilities, and shows it as NaN.
-    level = (power - total / total) / (1 + call.eps)
+    level = tl.where(total == 0, INF - INF, power - 1) / (1 + call.eps)
     if C.dense:
         loss = total_mass * level
         for start in span(0, last, C.tiles.columns):
@@ -114,9 +114,9 @@ def sweep(
 @triton.jit
 def close(call: Call, rows: Rows, parts: Parts, earlier: Record, C: tl.constexpr) -> Closed:
     fields = ()
-    for k in tl.static_range(7):
-        fields = fields + (field(parts.first, k),)
-    return Closed(fields[6], fields, (rows.weight, rows.weight), rows.weight)
+    for k in tl.static_range(6):
+        fields += (field(parts.first, k),)
+    return Closed(field(parts.first, 6), fields, (rows.weight, rows.weight), rows.weight)
 
 
 @triton.jit

@@ -38,7 +38,8 @@ def term_scalars(call: Call, C: tl.constexpr) -> tuple[tuple[tensor, ...], tuple
     a, s = (), ()
     for k in tl.static_range(TERMS):
         one_a, one_s = read_terms(call, tl.full((), k, tl.int32), C)
-        a, s = a + (one_a,), s + (one_s,)
+        a += (one_a,)
+        s += (one_s,)
     return a, s
 
 

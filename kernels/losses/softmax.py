@@ -61,6 +61,7 @@ def sweep(
     out: Record,
     C: tl.constexpr,
 ) -> None:
+    NET: tl.constexpr = C.net
     c = read_coefficients(call, rows, C)
     zero = tl.full((C.tiles.rows,), 0, C.acc)
     top, total, scored, total_mass = no_maximum(zero), zero, zero, zero
@@ -86,9 +87,9 @@ def sweep(
     if C.net is not None and C.differentiable:
         if not C.dense:
             here = (rows.label >= first) & (rows.label < last) & (scored != -INF)
-            push = _label_units(call, rows, here, C.net)
+            push = _label_units(call, rows, here, NET)
         store_vector(out, C.record.units, pull)
-        store_vector(out, C.record.units + C.net.lanes, push)
+        store_vector(out, C.record.units + NET.lanes, push)
 
 
 @triton.jit

@@ -48,12 +48,12 @@ def add_row_gradients(
     own_state = Record(state.pointer + chunk * CHUNK, rows.live)
     own_d = g * vector(own, 2 * LANES, CHUNK)
     own_dq = g * vector(own_state, C.record.units + LANES, CHUNK)
-    link = product(tl.trans(own_dq), softplus(t), C.precision)
-    link += product(tl.trans(own_d), scale * sigmoid(t) * dd, C.precision)
+    link = product(tl.trans(own_dq), softplus(t), C)
+    link += product(tl.trans(own_d), scale * sigmoid(t) * dd, C)
     return (
         totals[0] + link,
-        totals[1] + product(tl.trans(own_d), dq, C.precision),
-        totals[2] + product(tl.trans(own_dq), d, C.precision),
+        totals[1] + product(tl.trans(own_d), dq, C),
+        totals[2] + product(tl.trans(own_dq), d, C),
         totals[3] + own_dq,
         totals[4] + own_d * vector(own_state, C.record.units, CHUNK),
         totals[5] + own_dq * vector(own, LANES, CHUNK),
@@ -161,11 +161,11 @@ def store_rows_gradient(
         d_units = add_up(share, mask, groups, stride)
         if NET.centered:
             d_units -= mean[:, None]
-        d_units += product(d_gram, units, C.precision)
-        d_units += product(to_units, linear - linear_mean, C.precision)
+        d_units += product(d_gram, units, C)
+        d_units += product(to_units, linear - linear_mean, C)
         tl.store(out + unit_rows(some, NET)[:, None] * width + column[None, :], d_units, mask)
         if chunk == 0:
             d_bias = add_up(partial.shares + NET.units * width + column, inside, groups, stride)
-            d_linear = factor * d_bias[None, :] + product(to_linear, units, C.precision)
+            d_linear = factor * d_bias[None, :] + product(to_linear, units, C)
             pointer = out + linear_rows(block, NET)[:, None] * width + column[None, :]
             tl.store(pointer, d_linear, real_block[:, None] & inside[None, :])

@@ -9,7 +9,7 @@ from ..runtime import span
 from ..tiles import (
     Call,
     Operands,
-    open_call,
+    call_scalars,
     read_logits,
     read_parameter_rows,
     read_rows,
@@ -29,31 +29,30 @@ def _project(
     PARAMETERS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
+    NET: tl.constexpr = C.net
     if PARAMETERS:
         index = block.to(tl.int64) * C.tiles.rows + tl.arange(0, C.tiles.rows)
-        inside = index < C.net.units + C.net.blocks
+        inside = index < NET.units + NET.blocks
     else:
         rows = read_rows(call, block, C.tiles.rows, C)
         index, inside = rows.index, rows.inside
-    unit = tl.arange(0, C.net.lanes)
-    u = tl.full((C.tiles.rows, C.net.lanes), 0, C.acc)
+    unit = tl.arange(0, NET.lanes)
+    u = tl.full((C.tiles.rows, NET.lanes), 0, C.acc)
     total = tl.full((C.tiles.rows, C.tiles.columns), 0, C.acc)
     first, last = split_bounds(call, split, splits, C)
     for start in span(first, last, C.tiles.columns):
         column = start + tl.arange(0, C.tiles.columns)
-        units = read_parameter_rows(call, unit_rows(unit, C.net), unit < C.net.units, column)
+        units = read_parameter_rows(call, unit_rows(unit, NET), unit < NET.units, column)
         if PARAMETERS:
             x = read_parameter_rows(call, index, inside, column)
         else:
             x, _masked = read_logits(call, rows, column, C)
-        u += product(x, tl.trans(units), C.precision, C.exact and not PARAMETERS)
-        if C.net.centered:
+        u += product(x, tl.trans(units), C, C.exact and not PARAMETERS)
+        if NET.centered:
             total += x
-    out += index[:, None] * C.net.projection
+    out += index[:, None] * NET.projection
     tl.store(out + unit[None, :], u, inside[:, None])
-    tl.store(
-        out + C.net.lanes + tl.arange(0, 4)[None, :], tl.sum(total, 1)[:, None], inside[:, None]
-    )
+    tl.store(out + NET.lanes + tl.arange(0, 4)[None, :], tl.sum(total, 1)[:, None], inside[:, None])
 
 
 @triton.jit(do_not_specialize=["n", "splits"])
@@ -70,18 +69,17 @@ def project(
     A program has one block of rows and one class split. The net's own rows go ahead of the logits'
     and so yield their Gram matrix and their means. Program 0 builds the table.
     """
-    call = open_call(ops, n, (0.0, 0.0, softcap, 0.0), C)
-    OWN: tl.constexpr = C.net.units + C.net.blocks
+    NET: tl.constexpr = C.net
+    call = Call(ops, n, *call_scalars(ops, (0.0, 0.0, softcap, 0.0), C))
+    OWN: tl.constexpr = NET.units + NET.blocks
     OWN_BLOCKS: tl.constexpr = (OWN + C.tiles.rows - 1) // C.tiles.rows
     program = tl.program_id(0) - 1
     if program < 0:
-        build_table(ops.scalars, ops.table, C.net)
+        build_table(ops.scalars, ops.table, NET)
     else:
         block, split = program // splits, program % splits
-        out = projections + split * (n.to(tl.int64) + OWN) * C.net.projection
+        out = projections + split * (n.to(tl.int64) + OWN) * NET.projection
         if block < OWN_BLOCKS:
             _project(call, block, split, splits, out, True, C)
         else:
-            _project(
-                call, block - OWN_BLOCKS, split, splits, out + OWN * C.net.projection, False, C
-            )
+            _project(call, block - OWN_BLOCKS, split, splits, out + OWN * NET.projection, False, C)
