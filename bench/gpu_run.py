@@ -154,7 +154,7 @@ def main() -> int:
     )
     add = parser.add_argument
     add("--out", type=Path, default=ROOT / "build" / "gpu", help="default: build/gpu")
-    add("--seconds", type=float, default=570, help="for everything (default: 570)")
+    add("--seconds", type=float, default=540, help="for everything (default: 540)")
     add("--shape", nargs="+", default=SHAPES, metavar="NxC")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     add("--tests", nargs="+", default=["tests"], help="paths from the checkout's root")

@@ -112,15 +112,14 @@ def _excesses(
     s: tensor, negative: tensor, positive: tensor, xi: tensor, c: tensor, C: tl.constexpr
 ) -> tuple[tensor, tensor]:
     """How far L0 and L1 lie above their values at the best score for this label."""
-    total = positive + negative
-    q = positive / tl.where(total == 0, 1.0, total)
-    # Not q itself: a GPU's quotient of equal numbers need not be 1.
-    never, always = (q <= 0) | (positive == 0), (total != 0) & ((q >= 1) | (negative == 0))
+    never, always = positive <= 0, (positive > 0) & (negative <= 0)
     floor0 = tl.where(always, tl.where(xi < 0, -1 / xi - c, INF), 0.0)
     floor1 = tl.where(never, tl.where(xi > 0, c + 1 / xi, INF), 0.0)
     soft = ~(never | always)
     if tl.max(soft.to(tl.int32)) > 0:
-        log_t = tl.log(-tl.log(tl.where(soft, q, 0.5)))
+        # t = −log q for q = positive / (positive + negative), which itself may round to 1.
+        odds = -finite_below(tl.where(soft, -negative / positive, -1.0))
+        log_t = tl.log(log1p(odds))
         best0, best1 = _label_losses(-log_t if C.gumbel else expm1(-xi * log_t) / xi, xi, c, C)
         floor0, floor1 = tl.where(soft, best0, floor0), tl.where(soft, best1, floor1)
     l0, l1 = _label_losses(s, xi, c, C)

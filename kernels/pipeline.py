@@ -161,8 +161,15 @@ class Pipeline:
         own = net.units + net.blocks
         projections = self.saved.new_empty((splits, own + self.n, net.projection))
         programs = 1 + (ceil_div(own, self.tiles.rows) + self.row_blocks) * splits
-        arguments = self.n, self.numbers[2], projections, splits
-        self._launch(project, programs, *arguments, stages=self.tiles.stages)
+        # Centring comes after this product, and TF32 would lose too much to logits' common offset.
+        precision = "split" if self.config.precision == "tf32" else self.config.precision
+        runtime.launch(
+            project,
+            programs,
+            *(ops, self.n, self.numbers[2], projections, splits),
+            self.config._replace(precision=precision),
+            stages=self.tiles.stages,
+        )
         if self.shard is not None:
             projections, splits = projections.sum(0), 1
             self.shard.all_reduce(projections)

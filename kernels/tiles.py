@@ -1,5 +1,8 @@
 """How every kernel of the row pipeline reads its operands: rows, columns and tiles of z."""
 
+# Tuples grow in unrolled loops here, since Triton has no lists.
+# mypy: disable-error-code="assignment"
+
 from typing import Any, NamedTuple
 
 import triton

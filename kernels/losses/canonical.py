@@ -13,6 +13,9 @@ The link takes the likelihood's gradient under both. A masked class's mass moves
     state   top, τ, lean, scale (J / D or M), the label's own gradient, level;  Q and U at first
 """
 
+# Tuples grow in unrolled loops here, since Triton has no lists.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 from triton.language import tensor

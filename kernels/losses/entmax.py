@@ -7,6 +7,9 @@ level = (Σ p^α − 1) / α, a form that an error in τ changes only to second 
     state   top, τ, 1 / Σ p, M, level, Σ m log_ε(m / M)
 """
 
+# Tuples grow in unrolled loops here, since Triton has no lists.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 from triton.language import tensor

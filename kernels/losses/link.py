@@ -1,5 +1,8 @@
 """The canonical link's parameters, as a = log w and s, and its normalising equation."""
 
+# Tuples grow in unrolled loops here, since Triton has no lists.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 from triton.language import tensor
