@@ -95,9 +95,12 @@ Call read_options(const nb::tuple& options, int threads, nb::handle exchange) {
   require(call.alpha >= 1 && call.alpha <= 2, "alpha");
   if (!exchange.is_none()) {
     const nb::object shard = options[kShard];
-    call.shard = {nb::cast<Index>(shard[kOffset]), nb::cast<Index>(shard[kTotal]),
-                  nb::cast<int>(shard[kRank]), nb::cast<int>(shard[kWorld]),
-                  all_reduce, exchange.ptr()};
+    call.shard = {nb::cast<Index>(shard[kOffset]),
+                  nb::cast<Index>(shard[kTotal]),
+                  nb::cast<int>(shard[kRank]),
+                  nb::cast<int>(shard[kWorld]),
+                  all_reduce,
+                  exchange.ptr()};
     require(normalised && call.shard.rank >= 0 && call.shard.rank < call.shard.world, "shard");
   }
   return call;

@@ -26,7 +26,8 @@ void connect_to_torch() {
   }
   while (table && table->major != 1) table = table->older;
   if (!table || !table->borrow) {
-    throw nb::import_error("torch has no DLPack exchange table of version 1; it needs to be 2.11 or later");
+    throw nb::import_error(
+        "torch has no DLPack exchange table of version 1; it needs to be 2.11 or later");
   }
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }

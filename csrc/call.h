@@ -57,6 +57,7 @@ struct Call {
 enum class Operation {
   kLossForward,
   kLossBackward,
+  kLossWithGradients,
   kNetForward,
   kNetBackward,
   kSquashForward,

@@ -19,14 +19,15 @@ struct InstructionSet {
 
 }  // namespace
 
-#define LF_DECLARE(space)                      \
-  namespace space {                            \
-  void run_rows(Operation, const Call&);       \
-  void run_gev(Operation, const Call&);        \
-  bool run_math(const char*, const Matrix&);   \
+#define LF_DECLARE(space)                    \
+  namespace space {                          \
+  void run_rows(Operation, const Call&);     \
+  void run_gev(Operation, const Call&);      \
+  bool run_math(const char*, const Matrix&); \
   }
 #define LF_KERNELS(space) {space::run_rows, space::run_gev, space::run_math}
-#define LF_SET(isa) InstructionSet{#isa, LF_KERNELS(isa##_float), LF_KERNELS(isa##_double)}
+#define LF_SET(isa) \
+  InstructionSet { #isa, LF_KERNELS(isa##_float), LF_KERNELS(isa##_double) }
 
 LF_DECLARE(baseline_float)
 LF_DECLARE(baseline_double)

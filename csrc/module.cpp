@@ -58,6 +58,17 @@ void loss_backward(Call call, A input, A target, A weight, A rows, A scalars, A 
   launch(Operation::kLossBackward, call);
 }
 
+void loss_with_gradients(Call call, A input, A target, A weight, A rows, A scalars, A loss,
+                         A d_input, A d_rows, A d_scalars) {
+  read_loss(call, input, target, weight, rows, scalars, {});
+  read_gradients(call, d_input, {}, d_rows, d_scalars, {});
+  require(call.rows && call.d_input && call.d_rows && call.d_scalars, "rows");
+  require(!call.target && call.smoothing == 0 && call.z_loss == 0, "target");
+  require(call.reduction != Reduction::kNone && !call.shard.all_reduce, "options");
+  call.result = as_losses(call, loss, call.input.rows);
+  launch(Operation::kLossWithGradients, call);
+}
+
 // A loss's forward pass that keeps its options and what it saved, so that Python need not.
 class Step {
  public:
@@ -75,8 +86,8 @@ class Step {
     launch(Operation::kLossForward, call);
   }
 
-  void backward(A input, A target, A weight, A rows, A scalars, A link, A grad, A d_input,
-                A d_rows, A d_scalars, A d_link) const {
+  void backward(A input, A target, A weight, A rows, A scalars, A link, A grad, A d_input, A d_rows,
+                A d_scalars, A d_link) const {
     Call call = options_;
     read_loss(call, input, target, weight, rows, scalars, link);
     const Matrix needed = saved_shape(call);
@@ -189,6 +200,7 @@ void bind_kernel(nb::module_& m, const char* name, void (*kernel)(Call, Arrays..
 NB_MODULE(_cpu, m) {
   using namespace lf;
   connect_to_torch();
+  nb::set_leak_warnings(false);  // a loss that outlives the program still holds its Step
   const auto maybe = nb::arg().none();
   nb::class_<Step>(m, "Step")
       .def(nb::init<const nb::tuple&, int, A, A, A, A, A, A, A>(), nb::arg(), nb::arg(), maybe,
@@ -198,6 +210,7 @@ NB_MODULE(_cpu, m) {
   bind_kernel(m, "loss_forward", loss_forward<true>);
   bind_kernel(m, "loss_value", loss_forward<false>);
   bind_kernel(m, "loss_backward", loss_backward);
+  bind_kernel(m, "loss_with_gradients", loss_with_gradients);
   bind_kernel(m, "net_forward", net_forward);
   bind_kernel(m, "net_backward", net_backward);
   bind_kernel(m, "squash_forward", squash_forward);

@@ -148,7 +148,7 @@ def _check_link(input: Tensor, link: Tensor | None, options: Options) -> None:
         raise ValueError(f"a link goes with loss 'canonical' and no other; got {options.loss!r}")
     check_float("the link", link, input)
     shape = link.shape
-    if len(shape) != 2 or shape[0] != 2 or not 1 <= shape[1] + options.pinned <= MAX_TERMS:
+    if len(shape) != 2 or shape[0] != 2 or not 1 <= shape[1] + int(options.pinned) <= MAX_TERMS:
         raise ValueError(
             f"the link must hold 2 rows and from 1 to {MAX_TERMS} terms, got shape {tuple(shape)}"
         )
@@ -205,7 +205,7 @@ def _check_probabilities(input: Tensor, target: Tensor, options: Options) -> Non
     check_float("target", target, input)
     shard = options.shard
     fixed = options.loss == "softmax+" and (shard is None or shard.rank == shard.world - 1)
-    if target.shape != (input.shape[0], input.shape[1] + fixed):
+    if target.shape != (input.shape[0], input.shape[1] + int(fixed)):
         raise target_error(input, target, (input.shape[0],))
     if options.loss in HINGES:
         raise TypeError(f"a hinge loss takes integer labels, got a target of {target.dtype}")

@@ -10,6 +10,13 @@ from ._operations import Operands, Operation
 from ._options import Options
 
 
+def plain(grad: Tensor) -> Tensor:
+    """`grad` with its values in its memory: torch negates and zeroes some tensors lazily."""
+    if grad._is_zerotensor():
+        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    return grad.resolve_neg()
+
+
 def forward(
     operation: Operation, operands: Operands, options: Options, differentiable: bool
 ) -> tuple[Tensor, Tensor]:
@@ -34,4 +41,4 @@ def backward(
     if backend is reference or torch.is_grad_enabled() or not torch._C._has_storage(grad):
         return reference.differentiate(operation.name, grad, operands, options, needs)
     kernel = getattr(backend, operation.name + "_backward")
-    return kernel(grad, saved, *operation.conform(*operands), options, needs)
+    return kernel(plain(grad), saved, *operation.conform(*operands), options, needs)

@@ -20,7 +20,7 @@ class Operation(NamedTuple):
 
 
 def _by_row(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+    return matrix.resolve_neg() if matrix.stride(1) == 1 else matrix.contiguous()
 
 
 def _packed(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

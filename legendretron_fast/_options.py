@@ -76,4 +76,4 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 def class_count(logits: int, options: Options) -> int:
     """Classes over all shards, given the local number of logits."""
     total = logits if options.shard is None else options.shard.total
-    return total + (options.loss == "softmax+")
+    return total + int(options.loss == "softmax+")

@@ -128,6 +128,8 @@ _FUNCTIONS: dict[str, Any] = {
 def _needs_reference(input: Tensor, options: Options) -> bool:
     if wants_reference(options.backend, input):
         return True
+    if not torch.compiler.is_compiling() and torch._C._is_tracing():
+        return options.backend == "auto"  # torch.jit.trace, as for torch.export
     if torch.compiler.is_compiling() and torch.compiler.is_exporting():
         # An exported program then runs where this package is not installed.
         return options.backend == "auto"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from legendretron_fast._backends import cpu_direct
+from legendretron_fast import _direct
 from legendretron_fast._benchmark import cases, measure
 from legendretron_fast._training import Recipe
 from legendretron_fast.cli import check, demo, main
@@ -21,13 +21,12 @@ def test_check_passes(capsys):
 
 
 def test_check_fails_on_a_wrong_gradient(capsys, monkeypatch):
-    right = cpu_direct.DirectLoss.backward
+    right = _direct.DirectLoss.backward
 
     def wrong(ctx, grad):
-        d_input, *rest = right(ctx, grad)
-        return 1.01 * d_input, *rest
+        return tuple(g if g is None else 1.01 * g for g in right(ctx, grad))
 
-    monkeypatch.setattr(cpu_direct.DirectLoss, "backward", staticmethod(wrong))
+    monkeypatch.setattr(_direct.DirectLoss, "backward", staticmethod(wrong))
     monkeypatch.setattr(check, "_CASES", {"legendretron": ("legendretron", {})})
     assert main(["check"]) == 1
     assert "legendretron, gradcheck: wrong gradient" in capsys.readouterr().out

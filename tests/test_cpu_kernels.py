@@ -14,6 +14,7 @@ from support import (
     batch,
     evaluate,
     make,
+    scramble,
 )
 
 import legendretron_fast as lf
@@ -82,6 +83,43 @@ def test_every_division_of_the_work(loss, n, classes, threads, poisoned_outputs)
             first = evaluate(criterion, x, y)
             assert_close(first, alone, 1e-12)
             assert_close(evaluate(criterion, x, y), first, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize(("n", "classes"), [(1, 2), (17, 33), (150, 531), (4500, 5)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"squash": "softmax+", "learn_scale": True, "blocks": 3, "depth": 3, "reduction": "sum"},
+        {"blocks": 1, "width": 4, "softcap": 6.0},
+    ],
+    ids=["default", "plus", "softcap"],
+)
+def test_the_one_pass_kernel(
+    options, n, classes, dtype, instruction_set, threads, poisoned_outputs
+):
+    criterion = scramble(
+        lf.LegendreTronLoss(classes, weight=torch.rand(classes) + 0.5, dtype=dtype, **options)
+    )
+    x, y = batch(criterion, n, classes, CPU, dtype, scale=1.0)
+    x[::3][y[::3] != 0, 0] = -torch.inf if classes > 2 else 0
+    x[2::7], y[2::7] = torch.nan, -100
+    assert isinstance(criterion(x.clone().requires_grad_(), y).grad_fn.prepared, tuple)
+    for count in (1, 3):
+        threads(count)
+        assert_accurate(criterion, x, y)
+        assert_close(evaluate(criterion, x, y), evaluate(criterion, x, y), 0)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_backward_frees_what_forward_prepared(reduction):
+    criterion = make("legendretron", 9, CPU, reduction=reduction)
+    x, y = batch(criterion, 4, 9, CPU)
+    loss = criterion(x.requires_grad_(), y)
+    assert hasattr(loss.grad_fn, "prepared")
+    loss.sum().backward()
+    assert not hasattr(loss.grad_fn, "prepared")
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "legendretron", "canonical", "sparsemax"])

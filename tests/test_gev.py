@@ -104,6 +104,17 @@ def test_soft_labels(xi, backend):
     assert torch.autograd.gradgradcheck(criterion, leaves, fast_mode=True)
 
 
+def test_extreme_labels_and_scores(backend):
+    y = torch.tensor([0.999999, 1e-30], device=backend.device)
+    criterion = lf.GEVLoss(
+        0.0, pos_weight=y.new_tensor(100), reduction="none", backend=backend.name
+    )
+    torch.testing.assert_close(
+        criterion(y * 0, y), twin(criterion)(0 * y.double(), y.double()).float()
+    )
+    assert not criterion(y.new_tensor([torch.inf, -torch.inf]), y.round()).any()
+
+
 def test_entropy_check_value(backend):
     # At s = 0, L(s, y) − L(s, 0) = Ω(y).
     y = torch.tensor([0, 0.3], dtype=torch.float64, device=backend.device)

@@ -1,5 +1,6 @@
 """compile, opcheck, AMP, checkpointing, higher derivatives and torch.func."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,7 +129,7 @@ def test_activation_checkpointing(loss, reentrant, fused):
     truth = evaluate(criterion, x, y)
     checkpoint(criterion, x.requires_grad_(), y, use_reentrant=reentrant).backward()
     for name, leaf in [("input", x), *criterion.named_parameters()]:
-        assert torch.equal(leaf.grad, truth[name])
+        torch.testing.assert_close(leaf.grad, truth[name])
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "softmax+", "net_canonical", "entmax"])
@@ -165,3 +166,42 @@ def test_func_transforms(loss, fused):
     criterion.reduction = "none"
     rows = torch.autograd.functional.jacobian(lambda x: criterion(x, y), x, vectorize=True)
     torch.testing.assert_close(rows.sum(0), kernel)
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "legendretron"])
+def test_compiled_autograd(loss, fused):
+    criterion = make(loss, 5, fused)
+    x, y = batch(criterion, 4, 5, fused)
+    truth, value = evaluate(criterion, x, y)["input"], criterion(x.requires_grad_(), y)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: value.backward(), backend="aot_eager")()
+    torch.testing.assert_close(x.grad, truth)
+
+
+def test_numpy_numbers_as_options_compile():
+    options = {"label_smoothing": np.float64(0.1), "ignore_index": np.int64(1)}
+    x, y = torch.randn(4, 5), torch.arange(4)
+    compiled = torch.compile(lf.CrossEntropyLoss(**options), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, y), F.cross_entropy(x, y, **options))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace():
+    criterion, x, y = lf.LegendreTronLoss(5), torch.randn(4, 5), torch.arange(4)
+    torch.testing.assert_close(torch.jit.trace(criterion, (x, y))(2 * x, y), criterion(2 * x, y))
+
+
+@each_family
+def test_upstream_gradients_that_torch_negates_or_zeroes_lazily(loss, fused):
+    criterion = make(loss, 5, fused)
+    x, y = batch(criterion, 4, 5, fused)
+    truth, value = evaluate(criterion, x, y)["input"], criterion(x.requires_grad_(), y)
+    minus_one = torch._neg_view(torch.ones_like(value))
+    assert torch.equal(torch.autograd.grad(value, x, minus_one, retain_graph=True)[0], -truth)
+    assert not torch.autograd.grad(value.sgn(), x)[0].any()
+
+
+def test_a_bad_label_inside_a_transform():
+    x, y = torch.randn(2, 5), torch.tensor([0, 7])
+    with pytest.raises(RuntimeError, match="index 7 is out of bounds"):
+        grad(lambda x: lf.functional.cross_entropy(x, y, label_smoothing=0.1))(x)

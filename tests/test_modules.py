@@ -88,6 +88,9 @@ def test_the_paper_start_waits_for_rows_that_count():
     x, y = torch.randn(8, 9), torch.randint(9, (8,))
     criterion(x[:0], y[:0])
     criterion(x, y * 0 - 100)
+    criterion(x * torch.nan, y)
+    with pytest.raises(RuntimeError, match="cannot start inside"):
+        torch.func.grad(criterion)(x, y)
     criterion(x, y)
     assert unpack(criterion.scalars[0], 2, 4).log_scale.all()
 

@@ -14,8 +14,11 @@ namespace lf::LF_TARGET {
 class Canonical final : public RowLoss {
  public:
   explicit Canonical(const Call& call)
-      : terms_(call.link.cols + call.pinned), free_(call.link.cols), pinned_(call.pinned),
-        fenchel_young_(call.fenchel_young), z_loss_(call.z_loss) {
+      : terms_(call.link.cols + call.pinned),
+        free_(call.link.cols),
+        pinned_(call.pinned),
+        fenchel_young_(call.fenchel_young),
+        z_loss_(call.z_loss) {
     rescan_sums = kFirstTermSum + 2 * terms_;
     const Real *first = reals(call.link), *second = first + free_;
     for (int k = 0; k < free_; ++k) {

@@ -139,10 +139,14 @@ struct FloatCodec {
 template <class Body>
 LF_INLINE void with_codec(Dtype dtype, const Body& body) {
   switch (dtype) {
-    case Dtype::kFloat32: return body(FloatCodec<float>{});
-    case Dtype::kFloat64: return body(FloatCodec<double>{});
-    case Dtype::kBfloat16: return body(HalfCodec<Bfloat16>{});
-    case Dtype::kFloat16: return body(HalfCodec<Float16>{});
+    case Dtype::kFloat32:
+      return body(FloatCodec<float>{});
+    case Dtype::kFloat64:
+      return body(FloatCodec<double>{});
+    case Dtype::kBfloat16:
+      return body(HalfCodec<Bfloat16>{});
+    case Dtype::kFloat16:
+      return body(HalfCodec<Float16>{});
   }
 }
 

@@ -23,7 +23,10 @@ struct EffectiveArrays {
   static constexpr Index size(Index units) { return units * (4 + units); }
 
   EffectiveArrays(T* data, Index units)
-      : scale(data), bias(scale + units), out(bias + units), omega(out + units),
+      : scale(data),
+        bias(scale + units),
+        out(bias + units),
+        omega(out + units),
         link(omega + units) {}
 
   T *scale, *bias, *out, *omega, *link;
@@ -31,8 +34,12 @@ struct EffectiveArrays {
 
 struct NetShape {
   explicit NetShape(const Call& call)
-      : blocks(call.blocks), width(call.width), depth(call.depth), per_block(width * depth),
-        units(blocks * per_block), padded_units(saved_layout(call).units) {}
+      : blocks(call.blocks),
+        width(call.width),
+        depth(call.depth),
+        per_block(width * depth),
+        units(blocks * per_block),
+        padded_units(saved_layout(call).units) {}
 
   int block_of(int unit) const { return unit / per_block; }
   // The unit's place among its block's linked units, or −1.
@@ -46,6 +53,12 @@ struct NetShape {
   int unit_row(int unit) const { return unit + block_of(unit); }
   int linear_row(int block) const { return (block + 1) * (per_block + 1) - 1; }
 
+  // The one behind row e of the padded [W; L], or −1.
+  int source_row(int e) const {
+    if (e < padded_units) return e < units ? unit_row(e) : -1;
+    return e - padded_units < blocks ? linear_row(e - padded_units) : -1;
+  }
+
   int blocks, width, depth, per_block, units, padded_units;
 };
 
@@ -53,9 +66,13 @@ class Effective {
  public:
   // gram[e][i] is ⟨W_e, W_i⟩, followed from row `padded_units` by ⟨L_b, W_i⟩.
   Effective(const Call& call, const Real* gram)
-      : shape(call), storage_(EffectiveArrays<Real>::size(shape.units)),
-        values(storage_, shape.units), scalars_(call.scalars), gram_(gram),
-        learn_scale_(call.learn_scale), carry_((shape.blocks + 1) * (shape.blocks + 1)) {
+      : shape(call),
+        storage_(EffectiveArrays<Real>::size(shape.units)),
+        values(storage_, shape.units),
+        scalars_(call.scalars),
+        gram_(gram),
+        learn_scale_(call.learn_scale),
+        carry_((shape.blocks + 1) * (shape.blocks + 1)) {
     const int blocks = shape.blocks, units = shape.units, width = shape.width;
     for (int j = 0; j < blocks; ++j) {
       const Raw raw = raw_of(scalars_, j);
@@ -195,7 +212,8 @@ class Effective {
     const int linked = (shape.depth - 1) * (shape.width / 2);
     Real* p = reals(scalars) + block * scalars.stride;
     Real *bias = p + 3 + shape.width, *rest = bias + shape.per_block;
-    return {p, p + 1, p + 2, p + 3, bias, rest, rest + linked, rest + 2 * linked, rest + 3 * linked};
+    return {
+        p, p + 1, p + 2, p + 3, bias, rest, rest + linked, rest + 2 * linked, rest + 3 * linked};
   }
 
   static double softplus(double t) { return t > 40 ? t : __builtin_log1p(__builtin_exp(t)); }

@@ -9,8 +9,8 @@ namespace {
 
 constexpr int kSeriesTerms = kSingle ? 12 : 21;
 constexpr int kFractionDepth = kSingle ? 16 : 64;
-constexpr Real kSwitch = 1.5;                          // of t, from the series to the fraction
-constexpr Real kLargestLogT = kSingle ? 4.5 : 6.6;     // exp(−t) is 0 from here on
+constexpr Real kSwitch = 1.5;                       // of t, from the series to the fraction
+constexpr Real kLargestLogT = kSingle ? 4.5 : 6.6;  // exp(−t) is 0 from here on
 constexpr Index kRun = 1024;
 
 class Gev {
@@ -44,9 +44,10 @@ class Gev {
   }
 
   LF_INLINE Losses losses(Vec s) const {
-    const Vec t = tail(s), u = min(splat(-kLowest), max(Vec{}, 1 + xi_ * s));
+    const Vec t = tail(s), u = gumbel_ ? splat(1) : min(splat(-kLowest), max(Vec{}, 1 + xi_ * s));
     Vec series = {};
-    LF_UNROLL for (int n = kSeriesTerms - 1; n >= 0; --n) series = (series + series_[n]) * t;
+    LF_UNROLL for (int n = kSeriesTerms - 1; n >= 0; --n)
+      series = (series + series_[n]) * t;
     // The continued fraction as a ratio p / q, which takes one division in place of one a level.
     const Vec scaled = t * kShrink;
     Vec p = scaled + offset_[kFractionDepth], q = splat(1);
@@ -59,13 +60,19 @@ class Gev {
     return {t <= kSwitch ? max(Vec{}, l1 + gap) : l0, t <= kSwitch ? l1 : max(Vec{}, l0 - gap)};
   }
 
-  // The losses at the score where F = q, which a soft label's loss is measured from.
-  Losses floor(Vec q) const {
-    const Vec inside = (q > 0) & (q < 1) ? q : splat(0.5), log_t = log(-log(inside));
+  // The losses at the score where F = positive / (positive + negative), from which a soft label's
+  // loss is measured. That ratio would round to 1 too soon, so t = −log F comes from the odds.
+  Losses floor(Vec positive, Vec negative) const {
+    const Vec odds = (positive > 0) & (negative > 0) ? negative / positive : splat(1);
+    const Vec log_t = log(log1p(min(splat(-kLowest), odds)));
     const Losses at = losses(gumbel_ ? -log_t : expm1(min(splat(80), -xi_ * log_t)) * inverse_xi_);
     const Real low = xi_ > 0 ? c_ + inverse_xi_ : kInf, high = xi_ < 0 ? -inverse_xi_ - c_ : kInf;
-    return {q <= 0 ? Vec{} : q >= 1 ? splat(high) : at.negative,
-            q >= 1 ? Vec{} : q <= 0 ? splat(low) : at.positive};
+    return {positive <= 0   ? Vec{}
+            : negative <= 0 ? splat(high)
+                            : at.negative,
+            negative <= 0   ? Vec{}
+            : positive <= 0 ? splat(low)
+                            : at.positive};
   }
 
  private:
@@ -107,7 +114,7 @@ double forward(const Call& call, const Gev& gev, Run& run, Index start, Index n)
     const Vec y = load(run.y + i), positive = load(run.pos_weight + i) * y, negative = 1 - y;
     Gev::Losses l = gev.losses(load(run.s + i));
     if (any_greater(positive * negative, Vec{})) {
-      const Gev::Losses floor = gev.floor(positive / (positive + negative));
+      const Gev::Losses floor = gev.floor(positive, negative);
       l = {l.negative - floor.negative, l.positive - floor.positive};
     }
     const Vec loss = times(positive, l.positive) + times(negative, l.negative);
@@ -140,7 +147,7 @@ void backward(const Call& call, const Gev& gev, Run& run, Index start, Index n) 
   if (call.d_target) {
     for (Index i = 0; i < n; i += kLanes) {
       const Vec y = load(run.y + i), w = load(run.pos_weight + i);
-      const Gev::Losses l = gev.losses(load(run.s + i)), floor = gev.floor(w * y / (w * y + 1 - y));
+      const Gev::Losses l = gev.losses(load(run.s + i)), floor = gev.floor(w * y, 1 - y);
       const Vec slope = times(w, l.positive - floor.positive) - (l.negative - floor.negative);
       store(run.out + i, load(scale + i) * load(run.weight + i) * slope);
     }

@@ -16,12 +16,14 @@ void find_pull(const Batch& batch, const Saved& saved, const Effective& net,
   const Index units = saved.layout.units;
   batch.each_task([&](const Task& task) {
     Tiles t(batch, saved, task);
-    t.each(&net, [] {}, [&] {
-      upstream(t);
-      t.fill_masked(t.z, 0);
-      Real* out = pull + (task.split * batch.live + t.row) * units;
-      add_dots(t.z, t.rows, t.w, units, t.padded, out, t.upcoming());
-    });
+    t.each(
+        &net, [] {},
+        [&] {
+          upstream(t);
+          t.fill_masked(t.z, 0);
+          Real* out = pull + (task.split * batch.live + t.row) * units;
+          add_dots(t.z, t.rows, t.w, units, t.padded, out, t.upcoming());
+        });
   });
   batch.add_up(pull, units);
 }
@@ -29,10 +31,16 @@ void find_pull(const Batch& batch, const Saved& saved, const Effective& net,
 class NetBackward {
  public:
   NetBackward(const Batch& batch, const Saved& saved, const Effective& net)
-      : batch_(batch), call_(batch.call), saved_(saved), net_(net), shape_(net.shape),
-        units_(saved.layout.units), gram_rows_(saved.layout.gram_rows),
+      : batch_(batch),
+        call_(batch.call),
+        saved_(saved),
+        net_(net),
+        shape_(net.shape),
+        units_(saved.layout.units),
+        gram_rows_(saved.layout.gram_rows),
         learns_(call_.d_rows || call_.d_scalars),
-        blocks_((call_.input.cols + kBlock - 1) / kBlock), block_size_((gram_rows_ + 1) * kPitch),
+        blocks_((call_.input.cols + kBlock - 1) / kBlock),
+        block_size_((gram_rows_ + 1) * kPitch),
         totals_size_(units_ + shape_.blocks + 1),
         effective_(EffectiveArrays<double>::size(shape_.units)),
         symmetric_(gram_rows_ * gram_rows_),
@@ -65,26 +73,17 @@ class NetBackward {
   }
 
   void reverse_small_net(Real* pull) {
-    // Few enough rows for their sums to lose nothing in Real.
-    constexpr Index kRun = 256 * kLanes;
     const Index size = EffectiveArrays<Vec>::size(shape_.units);
     const int parts = small_net_parts(batch_, shape_);
     const Buffer<double> sums(parts * size);
     parallel(parts, call_.threads, [&](int part) {
       SmallNet small(net_);
+      SmallNetSums own(shape_.units);
       const Range rows = piece(batch_.live, kLanes, part, parts);
-      for (Index start = rows.begin; start < rows.end; start += kRun) {
-        const Buffer<Vec> lanes(round_up(size, kLanes));
-        const EffectiveArrays<Vec> d(lanes, shape_.units);
-        for (Index row = start; row < least(rows.end, start + kRun); row += kLanes) {
-          const Index count = least(kLanes, rows.end - row);
-          small.backward(saved_.u + row * units_, count, pull + row * units_, d);
-        }
-        for (Index i = 0; i < size; i += kLanes) {
-          const Vec total = sum_each(lanes + i);
-          for (Index k = 0; k < least(kLanes, size - i); ++k) sums[part * size + i + k] += total[k];
-        }
-      }
+      own.backward(small, saved_.u + rows.begin * units_, rows.end - rows.begin,
+                   pull + rows.begin * units_);
+      const double* totals = own.totals().scale;
+      for (Index i = 0; i < size; ++i) sums[part * size + i] = totals[i];
     });
     for (int part = 0; part < parts; ++part) {
       for (Index i = 0; i < size; ++i) effective_[i] += sums[part * size + i];
@@ -109,31 +108,14 @@ class NetBackward {
     if (learns_) add_totals(task, d_alpha);
   }
 
-  // Starts the sums at the Gram matrix's share of the gradient, passing over its zero blocks.
   void start_block(const Tiles& t, Real* sums) const {
-    zero(sums + gram_rows_ * kPitch, t.padded);
-    for (Index e = 0; e < gram_rows_; e += kTile) {
-      const Real* s = symmetric_ + e * gram_rows_;
-      const auto is_zero = [&](Index k) {
-        for (int i = 0; i < kTile; ++i) {
-          if (s[i * gram_rows_ + k] != 0) return false;
-        }
-        return true;
-      };
-      Index first = 0, end = t.owns_block() ? gram_rows_ : 0;
-      while (first < end && is_zero(first)) ++first;
-      while (first < end && is_zero(end - 1)) --end;
-      combine({s + first, gram_rows_, 1, end - first}, kTile, t.w + first * kPitch, t.padded,
-              [out = sums + e * kPitch](Index r, Index i, Vec v) { store(out + r * kPitch + i, v); });
-    }
+    for (Index e = 0; e <= gram_rows_; ++e) zero(sums + e * kPitch, t.padded);
+    if (t.owns_block()) add_gram_share(symmetric_, gram_rows_, t.w, t.padded, sums);
   }
 
   // dW += cᵀ dz + duᵀ x and db += Σ dz. Returns ⟨dz, x⟩.
   Real add_tile(Tiles& t, Real* sums) const {
-    const auto add = [sums](Index e, Index i, Vec sum) {
-      store(sums + e * kPitch + i, load(sums + e * kPitch + i) + sum);
-    };
-    combine({t.factors(0, saved_.c), 1, units_, 2 * kTileRows}, units_, t.z, t.padded, add);
+    add_product({t.factors(0, saved_.c), 1, units_, 2 * kTileRows}, units_, t.z, t.padded, sums);
     Real* const db = sums + gram_rows_ * kPitch;
     const Real *const dz = t.z, *const x = t.x;
     Vec inner = {};
@@ -197,15 +179,18 @@ class NetBackward {
         const Index n = least(kBlock, cols - col);
         for (int i = 0; i < shape_.units; ++i) {
           const Real mean = call_.plus ? 0 : totals_[i] / call_.shard.total;
-          write_row(shape_.unit_row(i), col, n, [&](const Real* sums) {
-            return load(sums + i * kPitch);
-          }, -mean);
+          write_row(
+              shape_.unit_row(i), col, n, [&](const Real* sums) { return load(sums + i * kPitch); },
+              -mean);
         }
         for (int b = 0; b < shape_.blocks; ++b) {
-          write_row(shape_.linear_row(b), col, n, [&](const Real* sums) {
-            return load(sums + (units_ + b) * kPitch) +
-                   net_.kappa[b] * load(sums + gram_rows_ * kPitch);
-          }, 0);
+          write_row(
+              shape_.linear_row(b), col, n,
+              [&](const Real* sums) {
+                return load(sums + (units_ + b) * kPitch) +
+                       net_.kappa[b] * load(sums + gram_rows_ * kPitch);
+              },
+              0);
         }
       }
     });

@@ -39,12 +39,7 @@ inline void project(const Batch& batch, const Saved& saved) {
     Tiles t(batch, saved, task);
     const auto on_block = [&] {
       if (gram_size == 0 || !t.owns_block()) return;
-      // Only an earlier block's rows against a later block's units are ever read.
-      Real* gram = grams + task.index * gram_size;
-      const int later = shape.per_block;
-      add_dots(t.w, shape.units - later, t.w, units, t.padded, gram, t.upcoming(), later);
-      add_dots(t.w + units * kPitch, shape.blocks - 1, t.w, units, t.padded, gram + units * units,
-               t.upcoming(), later);
+      add_gram(shape, t.w, t.padded, grams + task.index * gram_size, t.upcoming());
     };
     t.each(nullptr, on_block, [&] {
       Real* out = u + (task.split * batch.live + t.row) * units;
@@ -70,9 +65,8 @@ inline void run_small_net(const Batch& batch, const Saved& saved, const Effectiv
   parallel(parts, batch.call.threads, [&](int part) {
     SmallNet small(net);
     const Range rows = piece(batch.live, kLanes, part, parts);
-    for (Index row = rows.begin; row < rows.end; row += kLanes) {
-      small.forward(saved.u + row * units, least(kLanes, rows.end - row), saved.c + row * units);
-    }
+    small.forward(saved.u + rows.begin * units, rows.end - rows.begin,
+                  saved.c + rows.begin * units);
   });
 }
 

@@ -15,8 +15,15 @@ class Pipeline {
   // `net` is null, or has its c in `saved`. States live in `states`, [live][layout.state].
   Pipeline(const Batch& batch, const Saved& saved, const Effective* net, const RowLoss& loss,
            const Targets& targets, Real* states)
-      : batch_(batch), call_(batch.call), saved_(saved), net_(net), loss_(loss), targets_(targets),
-        states_(states), width_(saved.layout.state), units_(saved.layout.units),
+      : batch_(batch),
+        call_(batch.call),
+        saved_(saved),
+        net_(net),
+        loss_(loss),
+        targets_(targets),
+        states_(states),
+        width_(saved.layout.state),
+        units_(saved.layout.units),
         has_fixed_class_(call_.plus && call_.shard.rank == call_.shard.world - 1),
         // Softmax's dz is one multiple of exp(z − top), less the label. So the scan can find W · dz
         // as attention does, and the backward pass needs no sweep for it.
@@ -109,10 +116,12 @@ class Pipeline {
     Real *const z = memory, *const out = z + room, *const mass = out + room;
     if (net_) {
       Tiles t(batch_, saved_, task);
-      return t.each(net_, [] {}, [&] {
-        t.expand(*net_);
-        for (int r = 0; r < t.rows; ++r) body(t.row + r, t.col, t.n, span_of(t, r, mass), out);
-      });
+      return t.each(
+          net_, [] {},
+          [&] {
+            t.expand(*net_);
+            for (int r = 0; r < t.rows; ++r) body(t.row + r, t.col, t.n, span_of(t, r, mass), out);
+          });
     }
     for (Index row = task.rows.begin; row < task.rows.end; ++row) {
       for (Index col = task.cols.begin; col < task.cols.end; col += most) {
@@ -164,27 +173,29 @@ class Pipeline {
   void scan_and_attend(const Task& task, Real* part) const {
     Tiles t(batch_, saved_, task);
     Real* const attention = attention_ + task.split * batch_.live * units_;
-    t.each(net_, [] {}, [&] {
-      t.expand(*net_);
-      // The maxima first, so that their latencies overlap.
-      Real tops[kTileRows];
-      for (int r = 0; r < t.rows; ++r) {
-        const Index row = t.row + r;
-        const Span span = span_of(t, r, nullptr);
-        tops[r] = largest(span.z, span.padded, at(part, row).top);
-        if (span.label < 0 || (at(part, row).own = span.z[span.label]) == -kInf) continue;
-        for (Index i = 0; i < units_; ++i) {
-          saved_.pull[row * units_ + i] = t.w[i * kPitch + span.label];
-        }
-      }
-      for (int r = 0; r < t.rows; ++r) {
-        RowState& s = at(part, t.row + r);
-        const Real shrink = Softmax::exponentiate(s, t.z + r * kPitch, t.padded, tops[r]);
-        Quad* sums = reinterpret_cast<Quad*>(attention + (t.row + r) * units_);
-        for (Index i = 0; i < units_ / 4; ++i) sums[i] *= shrink;
-      }
-      add_dots(t.z, t.rows, t.w, units_, t.padded, attention + t.row * units_, t.upcoming());
-    });
+    t.each(
+        net_, [] {},
+        [&] {
+          t.expand(*net_);
+          // The maxima first, so that their latencies overlap.
+          Real tops[kTileRows];
+          for (int r = 0; r < t.rows; ++r) {
+            const Index row = t.row + r;
+            const Span span = span_of(t, r, nullptr);
+            tops[r] = largest(span.z, span.padded, at(part, row).top);
+            if (span.label < 0 || (at(part, row).own = span.z[span.label]) == -kInf) continue;
+            for (Index i = 0; i < units_; ++i) {
+              saved_.pull[row * units_ + i] = t.w[i * kPitch + span.label];
+            }
+          }
+          for (int r = 0; r < t.rows; ++r) {
+            RowState& s = at(part, t.row + r);
+            const Real shrink = Softmax::exponentiate(s, t.z + r * kPitch, t.padded, tops[r]);
+            Quad* sums = reinterpret_cast<Quad*>(attention + (t.row + r) * units_);
+            for (Index i = 0; i < units_ / 4; ++i) sums[i] *= shrink;
+          }
+          add_dots(t.z, t.rows, t.w, units_, t.padded, attention + t.row * units_, t.upcoming());
+        });
   }
 
   void finish_pull(Index row) const {

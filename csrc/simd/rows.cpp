@@ -2,6 +2,7 @@
 #include "simd/canonical.h"
 #include "simd/entmax.h"
 #include "simd/hinges.h"
+#include "simd/one_pass.h"
 #include "simd/pipeline.h"
 
 namespace lf::LF_TARGET {
@@ -10,10 +11,14 @@ namespace {
 template <class Body>
 void with_loss(const Call& call, bool as_map, const Body& body) {
   switch (call.loss) {
-    case Loss::kSoftmax: return body(Softmax(call));
-    case Loss::kCanonical: return body(Canonical(call));
-    case Loss::kEntmax: return as_map ? body(EntmaxMap(call)) : body(Entmax(call));
-    default: return body(Hinge(call));
+    case Loss::kSoftmax:
+      return body(Softmax(call));
+    case Loss::kCanonical:
+      return body(Canonical(call));
+    case Loss::kEntmax:
+      return as_map ? body(EntmaxMap(call)) : body(Entmax(call));
+    default:
+      return body(Hinge(call));
   }
 }
 
@@ -38,6 +43,13 @@ void write_losses(const Batch& batch, const Real* losses, double divisor) {
   double total = 0;
   for (Index row = 0; row < batch.live; ++row) total += losses[row];
   store_one(call.result, 0, total / divisor);
+}
+
+void loss_with_gradients(const Batch& batch) {
+  const Targets targets(batch, false);
+  const Buffer<Real> losses(batch.live, Fill::kNothing);
+  run_one_pass(batch, targets, losses);
+  write_losses(batch, losses, targets.divisor);
 }
 
 void backward(const Batch& batch, const Pipeline& pipeline, const RowLoss& loss,
@@ -90,12 +102,14 @@ void net_forward(const Batch& batch, const Saved& saved, const Effective& net) {
   const Matrix& result = batch.call.result;
   batch.each_task([&](const Task& task) {
     Tiles t(batch, saved, task);
-    t.each(&net, [] {}, [&] {
-      t.expand(net);
-      for (int r = 0; r < t.rows; ++r) {
-        store_span(result, t.row + r, t.col, t.n, t.z + r * kPitch, kBlock);
-      }
-    });
+    t.each(
+        &net, [] {},
+        [&] {
+          t.expand(net);
+          for (int r = 0; r < t.rows; ++r) {
+            store_span(result, t.row + r, t.col, t.n, t.z + r * kPitch, kBlock);
+          }
+        });
   });
 }
 
@@ -116,6 +130,7 @@ void net_backward(const Batch& batch, const Saved& saved, const Effective& net) 
 
 void run_rows(Operation operation, const Call& call) {
   const Batch batch(call);
+  if (operation == Operation::kLossWithGradients) return loss_with_gradients(batch);
   const Saved saved(call);
   if (!call.grad) {
     const int parts = batch.pieces(call.saved.cols / 8);
@@ -126,9 +141,11 @@ void run_rows(Operation operation, const Call& call) {
   }
   switch (operation) {
     case Operation::kLossForward:
-    case Operation::kLossBackward: return run_loss(batch, saved);
+    case Operation::kLossBackward:
+      return run_loss(batch, saved);
     case Operation::kSquashForward:
-    case Operation::kSquashBackward: return run_squash(batch, saved);
+    case Operation::kSquashBackward:
+      return run_squash(batch, saved);
     default:
       with_net(batch, saved, [&](const Effective* net) {
         (call.grad ? net_backward : net_forward)(batch, saved, *net);

@@ -12,15 +12,23 @@ class SmallNet {
   explicit SmallNet(const Effective& net)
       : shape_(net.shape), p_(net.values), unit_(shape_.units, Fill::kNothing) {}
 
-  // `u` and `c` are [rows][padded_units], with rows ≤ kLanes.
+  // `u` and `c` are [rows][stride()].
   void forward(const Real* u, Index rows, Real* c) {
-    evaluate(u, rows);
-    for (int i = 0; i < shape_.units; ++i) scatter(p_.out[i] * unit_[i].delta, rows, c + i);
+    for (Index row = 0; row < rows; row += kLanes) {
+      const Index count = least(kLanes, rows - row);
+      evaluate(u + row * stride(), count);
+      for (int i = 0; i < shape_.units; ++i) {
+        scatter(p_.out[i] * unit_[i].delta, count, c + row * stride() + i);
+      }
+    }
   }
 
-  // Turns `dc` into du in place, and adds each lane's parameter gradients to `d`.
-  void backward(const Real* u, Index rows, Real* dc, const EffectiveArrays<Vec>& d) {
-    evaluate(u, rows);
+  Index stride() const { return shape_.padded_units; }
+
+  // For rows ≤ kLanes: turns `dc` into du in place, and adds each lane's gradients to `d`.
+  // `fresh` says that these are the rows that `forward` saw last.
+  void backward(const Real* u, Index rows, Real* dc, const EffectiveArrays<Vec>& d, bool fresh) {
+    if (!fresh) evaluate(u, rows);
     for (int i = 0; i < shape_.units; ++i) {
       const Vec upstream = gather(dc + i, rows);
       d.out[i] += upstream * unit_[i].delta;
@@ -127,6 +135,45 @@ class SmallNet {
   const NetShape shape_;
   const EffectiveArrays<Real> p_;
   Buffer<Unit> unit_;
+};
+
+// The effective parameters' gradients, summed over rows: lane by lane in Real for as long as that
+// loses nothing, and then in double.
+class SmallNetSums {
+ public:
+  explicit SmallNetSums(int units)
+      : units_(units),
+        size_(round_up(EffectiveArrays<Vec>::size(units), kLanes)),
+        lanes_(size_),
+        totals_(size_) {}
+
+  // Turns `dc` into du in place. `just_run` says that `small.forward` has just seen these rows.
+  void backward(SmallNet& small, const Real* u, Index rows, Real* dc, bool just_run = false) {
+    for (Index row = 0; row < rows; row += kLanes) {
+      const Index at = row * small.stride();
+      small.backward(u + at, least(kLanes, rows - row), dc + at, {lanes_, units_},
+                     just_run && rows <= kLanes);
+      if (++count_ % 256 == 0) flush();
+    }
+  }
+
+  EffectiveArrays<double> totals() {
+    flush();
+    return {totals_, units_};
+  }
+
+ private:
+  void flush() {
+    for (Index i = 0; i < size_; i += kLanes) {
+      const Vec total = sum_each(lanes_ + i);
+      for (int k = 0; k < kLanes; ++k) totals_[i + k] += total[k], lanes_[i + k] = Vec{};
+    }
+  }
+
+  const Index units_, size_;
+  Buffer<Vec> lanes_;
+  Buffer<double> totals_;
+  Index count_ = 0;
 };
 
 }  // namespace lf::LF_TARGET

@@ -8,6 +8,12 @@ namespace lf::LF_TARGET {
 
 class Softmax final : public RowLoss {
  public:
+  struct State : RowState {
+    Real sum;  // Σ exp(z − top)
+    Real gap;  // Σ mass · (top − z)
+    Real log_sum, factor;
+  };
+
   explicit Softmax(const Call& call) : z_loss_(call.z_loss), spread_(is_spread(call)) {}
 
   void scan(RowState& state, const Span& span) const override {
@@ -88,12 +94,6 @@ class Softmax final : public RowLoss {
   }
 
  private:
-  struct State : RowState {
-    Real sum;  // Σ exp(z − top)
-    Real gap;  // Σ mass · (top − z)
-    Real log_sum, factor;
-  };
-
   static void raise(State& s, Real top) {
     if (top == s.top) return;
     if (s.sum != 0) s.sum *= exp(s.top - top);

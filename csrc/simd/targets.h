@@ -10,7 +10,9 @@ class Targets {
  public:
   // With `from_grad`, the mass is minus the upstream gradient of a prediction map.
   Targets(const Batch& batch, bool from_grad)
-      : spread(from_grad || is_spread(batch.call)), batch_(batch), call_(batch.call),
+      : spread(from_grad || is_spread(batch.call)),
+        batch_(batch),
+        call_(batch.call),
         from_grad_(from_grad) {
     if (call_.reduction != Reduction::kMean || from_grad) return;
     divisor = batch.live;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "simd/batch.h"
-#include "simd/effective.h"
+#include "simd/net_rows.h"
 
 namespace lf::LF_TARGET {
 
@@ -27,7 +27,10 @@ struct Saved {
 class Tiles {
  public:
   Tiles(const Batch& batch, const Saved& saved, const Task& task)
-      : batch_(batch), saved_(saved), task_(task), shape_(batch.call),
+      : batch_(batch),
+        saved_(saved),
+        task_(task),
+        shape_(batch.call),
         memory_((saved.layout.gram_rows + 1 + 3 * kTileRows) * kPitch, Fill::kNothing),
         factors_(2 * kTileRows * saved.layout.units) {
     w = memory_;
@@ -70,7 +73,8 @@ class Tiles {
     Real* to = factors_ + slot * kTileRows * units;
     const Real* from = per_row + row * units;
     if (rows == kTileRows) {
-      for (Index i = 0; i < kTileRows * units; i += kLanes) store(to + i, in_register(load(from + i)));
+      for (Index i = 0; i < kTileRows * units; i += kLanes)
+        store(to + i, in_register(load(from + i)));
       return to;
     }
     copy(from, rows * units, to);
@@ -81,34 +85,26 @@ class Tiles {
   // z = α x + b + Wᵀ c, with −inf in the masked and the padding lanes.
   void expand(const Effective& net) {
     const Index units = saved_.layout.units;
-    combine({factors(0, saved_.c), units, 1, shape_.units}, whole_rows(), w, padded,
-            [z = z, x = x, b = b_, alpha = net.alpha, next = upcoming()](Index r, Index i, Vec sum) {
-              next.prefetch(r, i);
-              const Index at = r * kPitch + i;
-              store(z + at, alpha * load(x + at) + (sum + load(b + i)));
-            });
+    combine(
+        {factors(0, saved_.c), units, 1, shape_.units}, whole_rows(), w, padded,
+        [z = z, x = x, b = b_, alpha = net.alpha, next = upcoming()](Index r, Index i, Vec sum) {
+          next.prefetch(r, i);
+          const Index at = r * kPitch + i;
+          store(z + at, alpha * load(x + at) + (sum + load(b + i)));
+        });
     fill_masked(z, -kInf);
-    if (n == padded) return;
-    for (int r = 0; r < rows; ++r) {
-      Real* last = z + r * kPitch + padded - kLanes;
-      store(last, keep_first(load(last), n - (padded - kLanes), -kInf));
-    }
+    for (int r = 0; r < rows; ++r) fill_padding(z + r * kPitch, n, -kInf);
   }
 
   void fill_masked(Real* tile, Real value) const {
     for (int r = 0; r < rows; ++r) {
-      if (!masked_[r]) continue;
-      for (Index at = r * kPitch; at < r * kPitch + padded; at += kLanes) {
-        store(tile + at, load(unclean_ + at) == -kInf ? splat(value) : load(tile + at));
-      }
+      if (masked_[r]) replace_masked(unclean_ + r * kPitch, padded, value, tile + r * kPitch);
     }
   }
 
   // Where the next tile lies in a tensor shaped as the logits.
   Upcoming upcoming(const Matrix& tensor) const {
-    const Index size = element_bytes(tensor.dtype), stride = tensor.stride * size;
-    const auto data = reinterpret_cast<std::uintptr_t>(tensor.data);
-    return {data + next_row_ * stride + next_col_ * size, stride, size};
+    return Upcoming::at(tensor, next_row_, next_col_);
   }
   Upcoming upcoming() const { return upcoming(batch_.call.input); }
 
@@ -121,27 +117,19 @@ class Tiles {
   static constexpr Index kChunk = 128;
 
   void pack(const Effective* net) {
-    const Matrix& source = batch_.call.rows;
     const Index units = saved_.layout.units;
     for (int e = 0; e < saved_.layout.gram_rows; ++e) {
-      Real* to = w + e * kPitch;
-      if (e < shape_.units) {
-        const Real mean = saved_.means[e];
-        load_span(source, shape_.unit_row(e), col, n, mean, to, kBlock);
-        for (Index i = 0; i < padded; i += kLanes) store(to + i, load(to + i) - mean);
-      } else if (e >= units && e - units < shape_.blocks) {
-        load_span(source, shape_.linear_row(e - units), col, n, 0, to, kBlock);
-      } else {
+      Real* const to = w + e * kPitch;
+      const int source = shape_.source_row(e);
+      if (source < 0) {
         zero(to, padded);
+        continue;
       }
+      const Real mean = e < units ? saved_.means[e] : 0;
+      load_span(batch_.call.rows, source, col, n, mean, to, kBlock);
+      for (Index i = 0; i < padded; i += kLanes) store(to + i, load(to + i) - mean);
     }
-    for (Index i = 0; net && i < padded; i += kLanes) {
-      Vec sum = {};
-      for (int b = 0; b < shape_.blocks; ++b) {
-        sum += net->kappa[b] * load(w + (units + b) * kPitch + i);
-      }
-      store(b_ + i, sum);
-    }
+    if (net) linear_term(net->kappa, shape_.blocks, w + units * kPitch, kPitch, padded, b_);
   }
 
   void load_tile(Index chunk, Index chunk_end) {
@@ -152,11 +140,9 @@ class Tiles {
     for (int r = 0; r < rows; ++r) {
       Real* line = x + r * kPitch;
       masked_[r] = load_logits(batch_, row + r, col, n, 0, line, 0);
-      for (Index i = 0; masked_[r] && i < padded; i += kLanes) {
-        const Vec v = load(line + i);
-        store(unclean_ + r * kPitch + i, v);
-        store(line + i, v == -kInf ? Vec{} : v);
-      }
+      if (!masked_[r]) continue;
+      copy(line, padded, unclean_ + r * kPitch);
+      replace_masked(line, padded, 0, line);
     }
     for (int r = rows; r < kTileRows; ++r) zero(x + r * kPitch, padded);
   }

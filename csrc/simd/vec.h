@@ -158,7 +158,8 @@ LF_INLINE Real largest(const Real* z, Index padded, Real floor) {
   Vec top[4] = {splat(floor), splat(floor), splat(floor), splat(floor)};
   Index i = 0;
   for (; i + 4 * kLanes <= padded; i += 4 * kLanes) {
-    LF_UNROLL for (int j = 0; j < 4; ++j) top[j] = max(load(z + i + j * kLanes), top[j]);
+    LF_UNROLL for (int j = 0; j < 4; ++j)
+      top[j] = max(load(z + i + j * kLanes), top[j]);
   }
   for (; i < padded; i += kLanes) top[0] = max(load(z + i), top[0]);
   return max_lanes(max(max(top[0], top[1]), max(top[2], top[3])));
@@ -173,7 +174,8 @@ LF_INLINE void accumulate(Index padded, double (&totals)[kCount], const Body& bo
   for (Index start = 0; start < padded; start += kRun) {
     Vec sums[kCount] = {};
     for (Index i = start, end = least(padded, start + kRun); i < end; i += kLanes) body(i, sums);
-    LF_UNROLL for (int j = 0; j < kCount; ++j) totals[j] += sum_lanes(sums[j]);
+    LF_UNROLL for (int j = 0; j < kCount; ++j)
+      totals[j] += sum_lanes(sums[j]);
   }
 }
 

@@ -18,6 +18,7 @@ _TOLERANCES = dict(zip(_DTYPES, (1e-10, 1e-4, 2**-8, 2**-10), strict=True))
 _CASES: dict[str, tuple[str, dict[str, Any]]] = {
     **{name: (name, {}) for name in _named_losses.NAMES},
     "legendretron, softmax+": ("legendretron", {"squash": "softmax+", "learn_scale": True}),
+    "legendretron, mean": ("legendretron", {"learn_scale": True}),
     "legendretron, smoothed": ("legendretron", {"label_smoothing": 0.1, "softcap": 9.0}),
     "canonical, fenchel_young": ("canonical", {"objective": "fenchel_young"}),
     "gev": ("gev", {"xi": 0.25}),
@@ -32,7 +33,8 @@ def add_parser(commands: Any) -> None:
 def _problem(case: str, rows: int, classes: int, device: str) -> tuple[nn.Module, Tensor, Tensor]:
     name, options = _CASES[case]
     torch.manual_seed(0)
-    criterion = _named_losses.build(name, classes, options, reduction="none").to(device)
+    reduction = "mean" if case.endswith("mean") else "none"  # a CPU has a kernel for means
+    criterion = _named_losses.build(name, classes, options, reduction=reduction).to(device)
     with torch.no_grad():  # far from the near-identity start, where a mistake could hide
         for key, parameter in criterion.named_parameters():
             parameter += torch.randn_like(parameter) * (classes**-0.5 if key == "rows" else 1) / 3

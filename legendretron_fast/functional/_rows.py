@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._backends.cpu_direct import try_loss
 from .._checks import FLOATS
+from .._direct import try_loss
 from .._operations import LOSS, Operation
 from .._options import Options
 from .._shapes import as_rows, class_dim

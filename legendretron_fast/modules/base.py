@@ -1,7 +1,8 @@
 """What every multiclass loss module shares."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.modules.loss import _Loss
 
 from .._checks import check_options
 from .._options import Options
@@ -12,7 +13,7 @@ from ..functional._rows import row_loss
 Learned = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-class MulticlassLoss(nn.Module):
+class MulticlassLoss(_Loss):
     """A loss on the fused row pipeline, with `nn.CrossEntropyLoss`'s options.
 
     A subclass says which loss it is through `_options`, and gives its parameters through
@@ -55,7 +56,11 @@ class MulticlassLoss(nn.Module):
         raise NotImplementedError
 
     def _validate(self) -> None:
+        """Check the options, and make NumPy's numbers Python's, which torch.compile needs."""
         check_options(self._options())
+        self.ignore_index = int(self.ignore_index)
+        self.label_smoothing, self.z_loss = float(self.label_smoothing), float(self.z_loss)
+        self.softcap = None if self.softcap is None else float(self.softcap)
 
     def _learned(self) -> Learned:
         return None, None, None

@@ -60,7 +60,7 @@ class EntmaxLoss(MulticlassLoss):
         backend: str = "auto",
     ) -> None:
         super().__init__(weight, ignore_index, reduction, label_smoothing, 0.0, softcap, backend)
-        self.alpha = alpha
+        self.alpha = float(alpha)
         self._validate()
 
     def _options(self) -> Options:

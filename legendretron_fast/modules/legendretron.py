@@ -141,9 +141,9 @@ class LegendreTronLoss(LearnedLoss):
         x, target, _ = as_rows(input, target)
         options = self._options()
         check_loss(x, target, self.weight, *self._learned(), options)
-        counted = torch.ones(len(x), dtype=torch.bool, device=x.device)
+        counted = (x < torch.inf).all(-1)
         if not target.is_floating_point():
-            counted = target != self.ignore_index
+            counted &= target.long() != self.ignore_index
         with torch.no_grad(), torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
             x = pipeline.net(x.to(accumulator(x.dtype)), None, None, options)
             if not (torch.compiler.is_compiling() or x.is_meta or net_init.count(counted)):

@@ -60,6 +60,11 @@ def check_can_start(loss: torch.nn.Module) -> None:
             "init='paper' cannot start under FSDP2, which would discard the result; take the loss "
             "of one training batch before calling fully_shard, or use init='identity'"
         )
+    if getattr(loss, "_is_replica", False) or torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "init='paper' cannot start inside nn.DataParallel or a torch.func transform; take the "
+            "loss of one training batch outside it first, or use init='identity'"
+        )
 
 
 def _total(part: Tensor) -> Tensor:

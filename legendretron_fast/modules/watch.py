@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 _PATIENCE = 5  # backward passes that follow an optimiser's step
 _PATIENCE_WITHOUT_OPTIMISER = 1024  # backward passes, for updates written by hand
@@ -42,7 +41,7 @@ class _Steps:
 
 
 _steps = _Steps()
-_settled: Any = WeakIdKeyDictionary()  # the parameters whose watch is over
+_SETTLED = "_legendretron_watched"  # an attribute of the parameters whose watch is over
 
 
 class _Watch:
@@ -64,7 +63,7 @@ class _Watch:
         if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
             return
         self.handle.remove()
-        _settled[parameter] = True
+        setattr(parameter, _SETTLED, True)
         if not _steps.covers(parameter) and torch.equal(parameter, self.start.to(parameter)):
             warnings.warn(
                 f"{self.owner}'s parameters get gradients but have not changed, so the loss is "
@@ -86,7 +85,7 @@ def watch(parameter: Tensor, owner: str) -> None:
     if (
         watchable
         and not parameter.is_meta
-        and parameter not in _settled
+        and not hasattr(parameter, _SETTLED)
         and not _watches(parameter)
     ):
         _Watch(parameter, owner)

@@ -54,7 +54,7 @@ class FenchelYoungLoss(nn.Module):
         ignored = torch.zeros_like(z[:, 0], dtype=torch.bool)
         if not target.is_floating_point():
             check_labels(target, z.shape[1], self.ignore_index)
-            ignored = target == self.ignore_index
+            ignored = target.long() == self.ignore_index
             target = target.long().masked_fill(ignored, 0)
             count = (~ignored if self.weight is None else self.weight[target] * ~ignored).sum()
         z = z.masked_fill(ignored[:, None], 0.0)

@@ -68,13 +68,15 @@ def _label_losses(s: Tensor, xi: float) -> tuple[Tensor, Tensor]:
     return torch.where(small, l1 + gap, l0), torch.where(small, l1, l0 - gap)
 
 
-def _floor(q: Tensor, xi: float) -> tuple[Tensor, Tensor]:
-    """L0 and L1 at the score where F = q, which is where a label of q has its least loss."""
-    log_t = (-q.masked_fill((q <= 0) | (q >= 1), 0.5).log()).log()
+def _floor(positive: Tensor, negative: Tensor, xi: float) -> tuple[Tensor, Tensor]:
+    """L0 and L1 where a soft label has its least loss: F = positive / (positive + negative)."""
+    zero, one = positive <= 0, negative <= 0
+    odds = negative.masked_fill(zero | one, 1.0) / positive.masked_fill(zero | one, 1.0)
+    log_t = odds.clamp(max=torch.finfo(odds.dtype).max).log1p().log()
     l0, l1 = _label_losses(-log_t if abs(xi) < _GUMBEL else torch.expm1(-xi * log_t) / xi, xi)
     c = _constant(xi)
-    l0 = l0.masked_fill(q <= 0, 0.0).masked_fill(q >= 1, -1 / xi - c if xi < 0 else math.inf)
-    return l0, l1.masked_fill(q >= 1, 0.0).masked_fill(q <= 0, c + 1 / xi if xi > 0 else math.inf)
+    l0 = l0.masked_fill(zero, 0.0).masked_fill(one, -1 / xi - c if xi < 0 else math.inf)
+    return l0, l1.masked_fill(one, 0.0).masked_fill(zero, c + 1 / xi if xi > 0 else math.inf)
 
 
 def _times(mass: Tensor, loss: Tensor, floor: Tensor) -> Tensor:
@@ -96,9 +98,8 @@ def gev_loss(
     check_xi(xi)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     positive, negative = target if pos_weight is None else pos_weight * target, 1 - target
-    total = positive + negative
     l0, l1 = _label_losses(input, xi)
-    floor0, floor1 = _floor(positive / total.masked_fill(total == 0, 1.0), xi)
+    floor0, floor1 = _floor(positive, negative, xi)
     losses = _times(positive, l1, floor1) + _times(negative, l0, floor0)
     return reduce(losses if weight is None else weight * losses, input.numel(), reduction)
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._options import HINGES, Options
+from .._options import HINGES, Options, class_count
 from . import canonical, softmax, sparse
 from .hinge import hinge_losses
 from .net import monotone_net
@@ -84,7 +84,8 @@ def loss(
     ignored = target == options.ignore_index
     labels = target.masked_fill(ignored, 0)
     z = net(input.masked_fill(ignored[:, None], 0.0), rows, scalars, options)
-    row_weight = z.new_ones(()) if weight is None else weight.gather(0, labels)
+    weights = z.new_ones(class_count(z.shape[1], options)) if weight is None else weight
+    row_weight = weights.gather(0, labels)  # refuses a label out of range
     if options.loss in HINGES:
         losses = row_weight * hinge_losses(options.loss, z, labels)
     elif options.label_smoothing:

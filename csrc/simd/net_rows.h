@@ -1,0 +1,64 @@
+// Work on the net's packed rows [W; L], and on masks, that every pass through the net shares.
+#pragma once
+
+#include "simd/effective.h"
+#include "simd/products.h"
+
+namespace lf::LF_TARGET {
+
+// b = Σ κ L.
+inline void linear_term(const Real* kappa, int blocks, const Real* linear, Index pitch,
+                        Index padded, Real* b) {
+  for (Index i = 0; i < padded; i += kLanes) {
+    Vec sum = {};
+    for (int block = 0; block < blocks; ++block)
+      sum += kappa[block] * load(linear + block * pitch + i);
+    store(b + i, sum);
+  }
+}
+
+// Only an earlier block's rows against a later block's units are ever read.
+template <class Pitch = BlockPitch>
+void add_gram(const NetShape& shape, const Real* w, Index padded, Real* gram, Upcoming next,
+              Pitch pitch = {}) {
+  const Index units = shape.padded_units, later = shape.per_block;
+  add_dots(w, shape.units - later, w, units, padded, gram, next, later, pitch);
+  add_dots(w + units * pitch, shape.blocks - 1, w, units, padded, gram + units * units, next, later,
+           pitch);
+}
+
+// sums += S · [W; L], the Gram matrix's share of the gradient, passing over S's zero blocks.
+template <class Pitch = BlockPitch>
+void add_gram_share(const Real* symmetric, Index size, const Real* w, Index padded, Real* sums,
+                    Pitch pitch = {}) {
+  for (Index e = 0; e < size; e += kTile) {
+    const Real* s = symmetric + e * size;
+    const auto is_zero = [&](Index k) {
+      for (int i = 0; i < kTile; ++i) {
+        if (s[i * size + k] != 0) return false;
+      }
+      return true;
+    };
+    Index first = 0, end = size;
+    while (first < end && is_zero(first)) ++first;
+    while (first < end && is_zero(end - 1)) --end;
+    if (first == end) continue;
+    add_product({s + first, size, 1, end - first}, kTile, w + first * pitch, padded,
+                sums + e * pitch, pitch);
+  }
+}
+
+// Sets the lanes after the first n, up to a whole vector.
+inline void fill_padding(Real* values, Index n, Real fill) {
+  const Index last = n / kLanes * kLanes;
+  if (last < n) store(values + last, keep_first(load(values + last), n - last, fill));
+}
+
+// Sets `values` to `fill` wherever `logits` is −inf.
+inline void replace_masked(const Real* logits, Index padded, Real fill, Real* values) {
+  for (Index i = 0; i < padded; i += kLanes) {
+    store(values + i, load(logits + i) == -kInf ? splat(fill) : load(values + i));
+  }
+}
+
+}  // namespace lf::LF_TARGET

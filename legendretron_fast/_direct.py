@@ -1,0 +1,135 @@
+"""A short way from a training step's loss call to the C++ kernels.
+
+At 64 × 1,000 the general route's checks take longer than the kernels. This one hands the operands
+over as they are. The C++ side refuses whatever it cannot take, and the caller then goes the general
+way, which conforms the operands or explains the fault.
+
+The forward pass prepares the backward one, which uses that up; a second backward prepares again.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _has_storage,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.autograd import forward_ad
+
+from . import _custom_ops
+from ._backends import reference
+from ._backends.extension import AVAILABLE, native
+from ._execute import plain
+from ._operations import LOSS, Operands
+from ._options import Options
+
+_Gradients = tuple[Tensor | None, ...]
+
+# Up to this size of the net's rows, the one-pass kernel's working set fits a 1 MiB cache.
+_ONE_PASS_BYTES = 320_000
+
+
+def _like(input: Tensor) -> Tensor:
+    return torch.empty_like(input, memory_format=torch.contiguous_format)
+
+
+def _prepare(operands: Operands, options: Options, one_pass: bool) -> tuple[Tensor, Any]:
+    """The loss, and either its gradients or a `native.Step` that can find them."""
+    input, threads = operands[0], torch.get_num_threads()
+    loss = input.new_empty(input.shape[0] if options.reduction == "none" else ())
+    if not one_pass:
+        return loss, native.Step(options, threads, *operands, loss)
+    grads = _like(input), torch.empty_like(operands[3]), torch.empty_like(operands[4])
+    native.loss_with_gradients(options, threads, None, *operands[:5], loss, *grads)
+    return loss, grads
+
+
+def _indirect(
+    grad: Tensor, operands: Operands, options: Options, needs: Sequence[bool]
+) -> _Gradients:
+    """Gradients for compiled autograd, a double backward or a batched upstream gradient."""
+    if not torch.compiler.is_compiling():
+        return reference.differentiate("loss", grad, operands, options, needs)
+    _, saved = _custom_ops.run_forward(LOSS, operands, options, True)
+    return _custom_ops.run_backward(LOSS, grad, saved, operands, options, needs)
+
+
+class DirectLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: Options, one_pass: bool, *operands: Any) -> Tensor:
+        loss, ctx.prepared = _prepare(operands, options, one_pass)
+        ctx.settings = options, one_pass
+        ctx.save_for_backward(*operands)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> _Gradients:  # type: ignore[override]
+        options, one_pass = ctx.settings
+        operands, needs = ctx.saved_tensors, ctx.needs_input_grad
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or not _has_storage(grad):
+            return None, None, *_indirect(grad, operands, options, needs[2:])
+        prepared = ctx.__dict__.pop("prepared", None) or _prepare(operands, options, one_pass)[1]
+        if one_pass:
+            d_input, d_rows, d_scalars = prepared
+            d_link = None
+            if (scale := grad.item()) != 1:
+                torch._foreach_mul_(prepared, scale)
+        else:
+            d_input = _like(operands[0])
+            d_rows = torch.empty_like(operands[3]) if needs[5] else None
+            d_scalars = torch.empty_like(operands[4]) if needs[6] else None
+            d_link = torch.empty_like(operands[5]) if needs[7] else None
+            prepared.backward(*operands, plain(grad), d_input, d_rows, d_scalars, d_link)
+        return None, None, d_input, None, None, d_rows, d_scalars, d_link
+
+
+# Function.apply's Python part serves torch.func, which never comes this way.
+_apply = super(torch.autograd.Function, DirectLoss).apply  # type: ignore[misc]
+
+
+def try_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    rows: Tensor | None,
+    scalars: Tensor | None,
+    link: Tensor | None,
+    options: Options,
+) -> Tensor | None:
+    """The loss of plain CPU logits that need a gradient, under integer labels; otherwise None."""
+    if (
+        torch.compiler.is_compiling()
+        or not (AVAILABLE and type(input) is Tensor and type(target) is Tensor)
+        or not (input.is_cpu and input.requires_grad and torch.is_grad_enabled())
+        or input.dtype not in (torch.float32, torch.float64)
+        or target.dtype is not torch.int64
+        or input.dim() != 2
+        or input.is_neg()
+        or options.backend not in ("auto", "cpu")
+        or options.shard is not None
+        or options.out_dtype is not None
+        or getattr(weight, "requires_grad", False)
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    try:
+        one_pass = (
+            rows is not None
+            and link is None
+            and options.reduction != "none"
+            and not (options.label_smoothing or options.z_loss)
+            and rows.nbytes <= _ONE_PASS_BYTES
+            # Checkpointing and offloading could not free gradients that wait for the backward pass.
+            and _top_saved_tensors_default_hooks(False) is None
+        )
+        return _apply(options, one_pass, input, target, weight, rows, scalars, link)
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return None
