@@ -22,7 +22,7 @@ def _flatten(tensor: Tensor, dim: int) -> Tensor:
 
 def as_rows(input: Tensor, target: Target) -> tuple[Tensor, Target, torch.Size]:
     """Logits (rows, C), the target to match, and the shape of the unreduced loss."""
-    dim = class_dim(input)
+    dim: int = class_dim(input)
     shape = torch.Size([*input.shape[:dim], *input.shape[dim + 1 :]])
     rows = _flatten(input, dim)
     if target is None:

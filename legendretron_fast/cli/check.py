@@ -37,7 +37,9 @@ def _problem(case: str, rows: int, classes: int, device: str) -> tuple[nn.Module
     criterion = _named_losses.build(name, classes, options, reduction=reduction).to(device)
     with torch.no_grad():  # far from the near-identity start, where a mistake could hide
         for key, parameter in criterion.named_parameters():
-            parameter += torch.randn_like(parameter) * (classes**-0.5 if key == "rows" else 1) / 3
+            parameter.add_(
+                torch.randn_like(parameter) * (classes**-0.5 if key == "rows" else 1) / 3
+            )
     x = 3 * torch.randn(rows, classes - ("squash" in options), device=device)
     y = torch.randint(classes, (rows,), device=device)
     return criterion, x, (torch.rand_like(x) < 0.3).float() if name == "gev" else y

@@ -92,7 +92,7 @@ class LegendreTronLoss(LearnedLoss):
         rows, scalars, width = paper_state.pack(state)
         options = {"dtype": rows.dtype, "device": rows.device, **options}
         blocks, depth = len(rows), (rows.shape[1] - 1) // width
-        sizes = {"blocks": blocks, "width": width, "depth": depth}
+        sizes: dict[str, Any] = {"blocks": blocks, "width": width, "depth": depth}
         loss = cls(rows.shape[2] + 1, squash="softmax+", init="paper", **sizes, **options)
         with torch.no_grad():
             loss.rows.copy_(rows)
