@@ -18,6 +18,7 @@ from ._options import (
     NET_LOSSES,
     Options,
     class_count,
+    holds_fixed_class,
 )
 from ._shapes import target_error
 
@@ -203,9 +204,7 @@ def _check_probabilities(input: Tensor, target: Tensor, options: Options) -> Non
     if target.dtype not in FLOATS:
         raise TypeError(f"target must be integer labels or probabilities, got {target.dtype}")
     check_float("target", target, input)
-    shard = options.shard
-    fixed = options.loss == "softmax+" and (shard is None or shard.rank == shard.world - 1)
-    if target.shape != (input.shape[0], input.shape[1] + int(fixed)):
+    if target.shape != (input.shape[0], input.shape[1] + holds_fixed_class(options)):
         raise target_error(input, target, (input.shape[0],))
     if options.loss in HINGES:
         raise TypeError(f"a hinge loss takes integer labels, got a target of {target.dtype}")

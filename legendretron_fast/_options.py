@@ -77,3 +77,9 @@ def class_count(logits: int, options: Options) -> int:
     """Classes over all shards, given the local number of logits."""
     total = logits if options.shard is None else options.shard.total
     return total + int(options.loss == "softmax+")
+
+
+def holds_fixed_class(options: Options) -> int:
+    """1 if this process holds the fixed last class of "softmax+", and otherwise 0."""
+    shard = options.shard
+    return int(options.loss == "softmax+" and (shard is None or shard.rank == shard.world - 1))

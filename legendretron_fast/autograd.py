@@ -125,12 +125,17 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
+def _exporting() -> bool:
+    # In torch 2.11, `is_exporting()` is true under torch.compile too.
+    return torch.compiler._is_exporting_flag
+
+
 def _needs_reference(input: Tensor, options: Options) -> bool:
     if wants_reference(options.backend, input):
         return True
     if not torch.compiler.is_compiling() and torch._C._is_tracing():
         return options.backend == "auto"  # torch.jit.trace, as for torch.export
-    if torch.compiler.is_compiling() and torch.compiler.is_exporting():
+    if _exporting():
         # An exported program then runs where this package is not installed.
         return options.backend == "auto"
     return (

@@ -55,6 +55,12 @@ def test_compile_of_other_shapes_maps_and_the_paper_start(fused):
         x = 2 * x
 
 
+def test_compile_keeps_the_kernels_under_the_default_backend():
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compile(lf.LegendreTronLoss(5), backend=counter)(torch.randn(4, 5), torch.arange(4))
+    assert "legendretron_fast.loss" in counter.graphs[0].code
+
+
 def test_a_public_function_compiles(fused):
     x, y = batch(None, 4, 6, fused)
     options = lf.autograd.Options(backend=fused.name)

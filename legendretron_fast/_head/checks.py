@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._checks import _INTEGERS, FLOATS, check_count, check_loss
-from .._options import MAX_ROWS, Options
+from .._options import MAX_ROWS, Options, holds_fixed_class
 from .chunks import Head, Plan
 
 _LABELS = ("features", "weight", "bias", "target", *["a tensor of the loss"] * 4)
@@ -74,8 +74,7 @@ def checked(
             "features must have shape (..., D) and weight (C, D); got "
             f"{tuple(features.shape)} and {tuple(weight.shape)}"
         )
-    logits, shard = weight.shape[0], options.shard
-    fixed = options.loss == "softmax+" and (shard is None or shard.rank == shard.world - 1)
+    logits, fixed = weight.shape[0], holds_fixed_class(options)
     if bias is not None and bias.shape != (logits,):
         raise ValueError(f"bias must have shape ({logits},), got {tuple(bias.shape)}")
     if num_classes is not None and logits + fixed != num_classes:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import _execute
 from .._operations import NET, SQUASH
-from .._options import HINGES, Options, Shard, accumulator
+from .._options import HINGES, Options, Shard, accumulator, holds_fixed_class
 from ..reference import canonical, pipeline
 from .chunks import Head, Plan, chunk_rows, chunks, with_plan_dtype
 
@@ -27,8 +27,7 @@ def scores(logits: Tensor, rows: Tensor | None, scalars: Tensor | None, options:
     if rows is None:
         return pipeline.net(logits.to(wide), None, None, options)
     z = _execute.forward(NET, (logits, rows, scalars), options._replace(out_dtype=wide), False)[0]
-    shard = options.shard
-    if options.loss == "softmax+" and (shard is None or shard.rank == shard.world - 1):
+    if holds_fixed_class(options):
         z = F.pad(z, (0, 1))
     return z
 
