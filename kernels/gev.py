@@ -112,7 +112,7 @@ def _excesses(
     s: tensor, negative: tensor, positive: tensor, xi: tensor, c: tensor, C: tl.constexpr
 ) -> tuple[tensor, tensor]:
     """How far L0 and L1 lie above their values at the best score for this label."""
-    never, always = positive <= 0, (positive > 0) & (negative <= 0)
+    never, always = positive <= 0, negative <= 0
     floor0 = tl.where(always, tl.where(xi < 0, -1 / xi - c, INF), 0.0)
     floor1 = tl.where(never, tl.where(xi > 0, c + 1 / xi, INF), 0.0)
     soft = ~(never | always)

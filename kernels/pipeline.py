@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from legendretron_fast._options import Options, class_count
+from legendretron_fast._options import Options, class_count, holds_fixed_class
 
 from . import backward, config, forward, runtime
 from .backward import Upstream
@@ -86,8 +86,7 @@ class Pipeline:
         )
 
         shard, is_map = options.shard, plug.value is not None
-        last = shard is None or shard.rank == shard.world - 1
-        fixed = int(options.loss == "softmax+" and last and not is_map)
+        fixed = 0 if is_map else holds_fixed_class(options)
         x_stride, target_stride, kind = _row_stride(input), 0, "none"
         if target is not None and target.is_floating_point():
             target_stride, kind = _row_stride(target), "gradient" if is_map else "probabilities"
