@@ -26,7 +26,7 @@ from ._backends import reference
 from ._backends.extension import AVAILABLE, native
 from ._execute import plain
 from ._operations import LOSS, Operands
-from ._options import Options
+from ._options import MAX_ROWS, Options
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -109,6 +109,7 @@ def try_loss(
         or input.dtype not in (torch.float32, torch.float64)
         or target.dtype is not torch.int64
         or input.dim() != 2
+        or input.numel() > MAX_ROWS  # or a gradient would be allocated before the size is refused
         or input.is_neg()
         or options.backend not in ("auto", "cpu")
         or options.shard is not None
