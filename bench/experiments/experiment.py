@@ -123,6 +123,7 @@ def cell(runs: Sequence[dict[str, Any]], measure: str, digits: int = 1) -> str:
     if not runs:
         return "–"
     mean, error = mean_and_error([run[measure] for run in runs])
+    mean = round(mean, digits) + 0.0  # never "-0.0"
     return f"{mean:.{digits}f}" + ("" if math.isnan(error) else f" ±{error:.{digits}f}")
 
 
