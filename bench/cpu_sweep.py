@@ -18,7 +18,7 @@ CLASSES = [2, 3, 10, 16, 63, 64, 255, 256, 257, 1000, 1024, 4095, 4096, 16384, 5
 ROWS = [1, 4, 16, 63, 256, 1024, 4096, 16384, 65536]
 MIDDLE = Problem(4096, 1000)
 SWEEP_ROWS = 256
-FLOPS = 7 * 2 * 16  # an element: seven products with the default net's 16 units
+FLOPS = 6 * 2 * 16  # an element: the one-pass kernel's six products with the default 16 units
 SECONDS = 0.1
 
 

@@ -58,12 +58,14 @@ void loss_backward(Call call, A input, A target, A weight, A rows, A scalars, A 
   launch(Operation::kLossBackward, call);
 }
 
-void loss_with_gradients(Call call, A input, A target, A weight, A rows, A scalars, A loss,
-                         A d_input, A d_rows, A d_scalars) {
-  read_loss(call, input, target, weight, rows, scalars, {});
-  read_gradients(call, d_input, {}, d_rows, d_scalars, {});
-  require(call.rows && call.d_input && call.d_rows && call.d_scalars, "rows");
-  require(!call.target && call.smoothing == 0 && call.z_loss == 0, "target");
+void loss_with_gradients(Call call, A input, A target, A weight, A rows, A scalars, A link,
+                         A loss, A d_input, A d_rows, A d_scalars, A d_link) {
+  read_loss(call, input, target, weight, rows, scalars, link);
+  read_gradients(call, d_input, {}, d_rows, d_scalars, d_link);
+  require(bool(call.d_input), "d_input");
+  require(call.rows ? call.d_rows && call.d_scalars && !call.link && call.z_loss == 0 : !call.plus,
+          "rows");
+  require(!call.target && call.smoothing == 0, "target");
   require(call.reduction != Reduction::kNone && !call.shard.all_reduce, "options");
   call.result = as_losses(call, loss, call.input.rows);
   launch(Operation::kLossWithGradients, call);

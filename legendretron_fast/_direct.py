@@ -5,6 +5,7 @@ over as they are. The C++ side refuses whatever it cannot take, and the caller t
 way, which conforms the operands or explains the fault.
 
 The forward pass prepares the backward one, which uses that up; a second backward prepares again.
+Where the work fits the caches, it prepares the gradients themselves, in one pass over the logits.
 """
 
 from collections.abc import Sequence
@@ -30,8 +31,12 @@ from ._options import MAX_ROWS, Options
 
 _Gradients = tuple[Tensor | None, ...]
 
-# Up to this size of the net's rows, the one-pass kernel's working set fits a 1 MiB cache.
-_ONE_PASS_BYTES = 320_000
+# Up to this size of the net's rows, or without a net of one row of logits, a thread's working set
+# fits a 1 MiB cache.
+_ONE_PASS_NET_BYTES, _ONE_PASS_ROW_BYTES = 320_000, 2**17
+# An upstream gradient other than 1 takes a further pass over the logits' gradient. Without a net
+# that would outweigh the saving, unless the logits and their gradient fit a 32 MiB cache.
+_ONE_PASS_INPUT_BYTES = 2**24
 
 
 def _like(input: Tensor) -> Tensor:
@@ -40,12 +45,16 @@ def _like(input: Tensor) -> Tensor:
 
 def _prepare(operands: Operands, options: Options, one_pass: bool) -> tuple[Tensor, Any]:
     """The loss, and either its gradients or a `native.Step` that can find them."""
-    input, threads = operands[0], torch.get_num_threads()
+    (input, _, _, rows, scalars, link), threads = operands, torch.get_num_threads()
     loss = input.new_empty(input.shape[0] if options.reduction == "none" else ())
     if not one_pass:
         return loss, native.Step(options, threads, *operands, loss)
-    grads = _like(input), torch.empty_like(operands[3]), torch.empty_like(operands[4])
-    native.loss_with_gradients(options, threads, None, *operands[:5], loss, *grads)
+    grads: _Gradients
+    if rows is not None:
+        grads = _like(input), torch.empty_like(rows), torch.empty_like(scalars), None
+    else:
+        grads = _like(input), None, None, None if link is None else torch.empty_like(link)
+    native.loss_with_gradients(options, threads, None, *operands, loss, *grads)
     return loss, grads
 
 
@@ -75,10 +84,9 @@ class DirectLoss(torch.autograd.Function):
             return None, None, *_indirect(grad, operands, options, needs[2:])
         prepared = ctx.__dict__.pop("prepared", None) or _prepare(operands, options, one_pass)[1]
         if one_pass:
-            d_input, d_rows, d_scalars = prepared
-            d_link = None
+            d_input, d_rows, d_scalars, d_link = prepared
             if (scale := grad.item()) != 1:
-                torch._foreach_mul_(prepared, scale)
+                torch._foreach_mul_([each for each in prepared if each is not None], scale)
         else:
             d_input = _like(operands[0])
             d_rows = torch.empty_like(operands[3]) if needs[5] else None
@@ -122,12 +130,15 @@ def try_loss(
     ):
         return None
     try:
+        if rows is None:
+            most = min(_ONE_PASS_INPUT_BYTES, input.shape[0] * _ONE_PASS_ROW_BYTES)
+            fits = input.nbytes <= most and options.loss != "softmax+"
+        else:
+            fits = link is None and not options.z_loss and rows.nbytes <= _ONE_PASS_NET_BYTES
         one_pass = (
-            rows is not None
-            and link is None
+            fits
             and options.reduction != "none"
-            and not (options.label_smoothing or options.z_loss)
-            and rows.nbytes <= _ONE_PASS_BYTES
+            and not options.label_smoothing
             # Checkpointing and offloading could not free gradients that wait for the backward pass.
             and _top_saved_tensors_default_hooks(False) is None
         )

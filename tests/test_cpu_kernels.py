@@ -96,7 +96,7 @@ def test_every_division_of_the_work(loss, n, classes, threads, poisoned_outputs)
     ],
     ids=["default", "plus", "softcap"],
 )
-def test_the_one_pass_kernel(
+def test_the_nets_one_pass_kernel(
     options, n, classes, dtype, instruction_set, threads, poisoned_outputs
 ):
     criterion = scramble(
@@ -110,6 +110,60 @@ def test_the_one_pass_kernel(
         threads(count)
         assert_accurate(criterion, x, y)
         assert_close(evaluate(criterion, x, y), evaluate(criterion, x, y), 0)
+
+
+WITHOUT_A_NET = {
+    "cross_entropy": lambda classes, **options: lf.CrossEntropyLoss(**options, z_loss=0.01),
+    "softcap": lambda classes, **options: lf.CrossEntropyLoss(**options, softcap=4.0),
+    "canonical": LOSSES["canonical"],
+    "canonical_fy": lambda classes, **options: lf.CanonicalLinkLoss(
+        classes, terms=8, objective="fenchel_young", z_loss=0.01, softcap=6.0, **options
+    ),
+    "entmax": LOSSES["entmax"],
+    "sparsemax": LOSSES["sparsemax"],
+    "weston_watkins": lambda classes, **options: lf.WestonWatkinsLoss(**options),
+    "crammer_singer": lambda classes, **options: lf.CrammerSingerLoss(**options),
+    "lee_lin_wahba": lambda classes, **options: lf.LeeLinWahbaLoss(**options),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize(("n", "classes"), [(1, 2), (150, 531), (2, 9001), (4500, 5)], ids=str)
+@pytest.mark.parametrize("loss", WITHOUT_A_NET)
+def test_one_pass_without_a_net(
+    loss, n, classes, dtype, instruction_set, threads, poisoned_outputs
+):
+    criterion = scramble(WITHOUT_A_NET[loss](classes, weight=torch.rand(classes) + 0.5).to(dtype))
+    x, y = batch(criterion, n, classes, CPU, dtype, scale=1.0)
+    x[::3][y[::3] != 0, 0] = -torch.inf if classes > 2 else 0
+    x[2::7], y[2::7] = torch.nan, -100
+    assert isinstance(criterion(x.clone().requires_grad_(), y).grad_fn.prepared, tuple)
+    for count, criterion.reduction in (1, "sum"), (3, "mean"):
+        threads(count)
+        assert_accurate(criterion, x, y)
+        assert_close(evaluate(criterion, x, y), evaluate(criterion, x, y), 0)
+
+
+@pytest.mark.parametrize("loss", WITHOUT_A_NET)
+@pytest.mark.parametrize("odd", ["nothing", "nan", "inf", "masked label", "masked row", "huge"])
+def test_one_pass_and_two_agree_under_an_upstream_gradient(loss, odd):
+    criterion = scramble(WITHOUT_A_NET[loss](40).double())
+    x, y = batch(criterion, 5, 40, CPU, torch.float64)
+    y[1] = 3
+    where, value = {
+        "nothing": (7, 0.0),
+        "nan": (7, torch.nan),
+        "inf": (7, torch.inf),
+        "masked label": (3, -torch.inf),
+        "masked row": (slice(None), -torch.inf),
+        "huge": (7, 1e5),
+    }[odd]
+    x[1, where] = value
+    criterion.reduction = "sum"
+    one = evaluate(criterion, x, y, torch.tensor(-2.5))
+    criterion.reduction = "none"
+    two = evaluate(criterion, x, y, torch.full((5,), -2.5))
+    assert_close(one, {**two, "loss": two["loss"].sum()}, 1e-12)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -20,6 +20,7 @@ class Canonical final : public RowLoss {
         fenchel_young_(call.fenchel_young),
         z_loss_(call.z_loss) {
     rescan_sums = kFirstTermSum + 2 * terms_;
+    room_spans = terms_;
     const Real *first = reals(call.link), *second = first + free_;
     for (int k = 0; k < free_; ++k) {
       a_[k] = pinned_ ? first[k] - log(Real(call.shard.total)) : log(first[k]);
@@ -38,18 +39,7 @@ class Canonical final : public RowLoss {
   }
 
   void scan(RowState& state, const Span& span) const override {
-    const Real* const z = span.z;
-    raise(state, largest(z, span.padded, state.top));
-    for (int k = 0; k < terms_; ++k) {
-      double sums[2];
-      accumulate(span.padded, sums, [z, top = state.top, s = s_[k]](Index i, Vec* sum) {
-        const Vec t = max(splat(kLowest), load(z + i) - top), e = exp(s * t);
-        sum[0] += e;
-        sum[1] += e * t;
-      });
-      term(state, k).sum += sums[0];
-      term(state, k).moment += sums[1];
-    }
+    scan_terms(state, span, [](Index, Vec) {});
   }
 
   void merge(RowState& state, const RowState& part) const override {
@@ -119,7 +109,7 @@ class Canonical final : public RowLoss {
     const Head& h = head(state);
     Real factor[kMaxTerms], offset[kMaxTerms], rate[kMaxTerms];
     for (int k = 0; k < terms_; ++k) {
-      factor[k] = scale * (h.by_slope * s_[k] + (fenchel_young_ ? h.mass : 0));
+      factor[k] = scale * term_factor(h, k);
       offset[k] = a_[k] - s_[k] * h.tau;
       rate[k] = s_[k];
     }
@@ -135,6 +125,25 @@ class Canonical final : public RowLoss {
       store(out + i, dz);
     }
     if (span.label >= 0) out[span.label] -= scale * h.at_label;
+  }
+
+  // The scan's exponentials are kept, a span for each term, and serve the gradient too.
+  Real with_gradient(RowState& state, const Span& span, Real scale, Real* room) const override {
+    scan_terms(state, span, [room](Index at, Vec e) { store(room + at, e); });
+    solve(state);
+    const Real loss = finish(state, nullptr);
+    const Head& h = head(state);
+    Real factor[kMaxTerms], *const z = span.z;
+    for (int k = 0; k < terms_; ++k) {
+      factor[k] = scale * term_factor(h, k) * exp(a_[k] - s_[k] * h.tau);
+    }
+    for (Index i = 0, padded = span.padded, terms = terms_; i < padded; i += kLanes) {
+      Vec dz = {};
+      for (int k = 0; k < terms; ++k) dz += factor[k] * load(room + k * padded + i);
+      store(z + i, dz);
+    }
+    z[span.label] -= scale * h.at_label;
+    return loss;
   }
 
   void mass_gradient(const RowState& state, const Span& span, Real* out) const override {
@@ -181,6 +190,30 @@ class Canonical final : public RowLoss {
   static Term& term(RowState& state, int k) { return reinterpret_cast<Term*>(&head(state) + 1)[k]; }
   static const Term& term(const RowState& state, int k) {
     return reinterpret_cast<const Term*>(&head(state) + 1)[k];
+  }
+
+  // Hands each vector of exp(s_k (z − top)) to keep(k · padded + position, vector).
+  template <class Keep>
+  LF_INLINE void scan_terms(RowState& state, const Span& span, Keep keep) const {
+    const Real* const z = span.z;
+    raise(state, largest(z, span.padded, state.top));
+    for (int k = 0; k < terms_; ++k) {
+      const Real top = state.top, s = s_[k];
+      double sums[2];
+      accumulate(span.padded, sums, [=, first = k * span.padded](Index i, Vec* sum) {
+        const Vec t = max(splat(kLowest), load(z + i) - top), e = exp(s * t);
+        keep(first + i, e);
+        sum[0] += e;
+        sum[1] += e * t;
+      });
+      term(state, k).sum += sums[0];
+      term(state, k).moment += sums[1];
+    }
+  }
+
+  // dz holds this multiple of φ's term k.
+  Real term_factor(const Head& h, int k) const {
+    return h.by_slope * s_[k] + (fenchel_young_ ? h.mass : 0);
   }
 
   // A term's sums when z − top grows by `change` ≤ 0.

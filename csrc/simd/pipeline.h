@@ -99,9 +99,6 @@ class Pipeline {
   }
 
  private:
-  // Without a net, spans are as long as fits the first-level cache beside their gradient.
-  static constexpr Index kLongSpan = 8192 / sizeof(Real);
-
   RowState& at(Real* states, Index row) const {
     return *reinterpret_cast<RowState*>(states + row * width_);
   }

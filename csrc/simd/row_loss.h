@@ -11,6 +11,9 @@ namespace lf::LF_TARGET {
 // Whether the target's mass lies on more classes than a plain label's.
 inline bool is_spread(const Call& call) { return call.target || call.smoothing != 0; }
 
+// Without a net, spans are as long as fits the first-level cache beside their gradient.
+constexpr Index kLongSpan = 8192 / sizeof(Real);
+
 struct Span {
   Real* z;           // padded with −inf
   const Real* mass;  // the target's mass on each class, padded with 0; null under a plain label
@@ -46,8 +49,19 @@ class RowLoss {
   // Writes the prediction map's value.
   virtual void squash(const RowState&, const Span&, Real*) const {}
 
+  // All the steps at once, for a whole row under a plain label. Returns the loss, and leaves
+  // scale · ∂loss/∂z in the span's z. `room` holds `room_spans` spans.
+  virtual Real with_gradient(RowState& state, const Span& span, Real scale, Real* room) const {
+    copy(span.z, span.padded, room);
+    scan(state, {room, nullptr, span.padded, span.label});
+    solve(state);
+    const Real loss = finish(state, nullptr);
+    gradient(state, span, scale, span.z);
+    return loss;
+  }
+
   bool whole_rows = false;  // whether a span must be the whole row
-  int rescan_sums = 0;
+  int rescan_sums = 0, room_spans = 1;
 };
 
 }  // namespace lf::LF_TARGET

@@ -2,6 +2,7 @@
 #include "simd/canonical.h"
 #include "simd/entmax.h"
 #include "simd/hinges.h"
+#include "simd/net_one_pass.h"
 #include "simd/one_pass.h"
 #include "simd/pipeline.h"
 
@@ -48,7 +49,12 @@ void write_losses(const Batch& batch, const Real* losses, double divisor) {
 void loss_with_gradients(const Batch& batch) {
   const Targets targets(batch, false);
   const Buffer<Real> losses(batch.live, Fill::kNothing);
-  run_one_pass(batch, targets, losses);
+  if (batch.call.rows) {
+    run_net_one_pass(batch, targets, losses);
+  } else {
+    with_loss(batch.call, false,
+              [&](const RowLoss& loss) { run_one_pass(batch, targets, loss, losses); });
+  }
   write_losses(batch, losses, targets.divisor);
 }
 

@@ -78,7 +78,20 @@ class Softmax final : public RowLoss {
       return;
     }
     for (Index i = 0; i < padded; i += kLanes) store(out + i, factor * exp(load(z + i) - top));
-    if (span.label >= 0) out[span.label] = scale * (s.factor * exp(s.own - top) - s.mass);
+    if (span.label >= 0) out[span.label] = scale * at_label(s);
+  }
+
+  // The scan leaves its exponentials in z.
+  Real with_gradient(RowState& state, const Span& span, Real scale, Real*) const override {
+    scan(state, span);
+    const Real loss = finish(state, nullptr);
+    const State& s = static_cast<const State&>(state);
+    Real *const z = span.z, factor = scale * s.factor;
+    for (Index i = 0, padded = span.padded; i < padded; i += kLanes) {
+      store(z + i, factor * load(z + i));
+    }
+    z[span.label] = scale * at_label(s);
+    return loss;
   }
 
   void mass_gradient(const RowState& state, const Span& span, Real* out) const override {
@@ -94,6 +107,8 @@ class Softmax final : public RowLoss {
   }
 
  private:
+  static Real at_label(const State& s) { return s.factor * exp(s.own - s.top) - s.mass; }
+
   static void raise(State& s, Real top) {
     if (top == s.top) return;
     if (s.sum != 0) s.sum *= exp(s.top - top);
