@@ -43,12 +43,13 @@ def main() -> None:
     args = parser.parse_args()
     for allocator in ALLOCATORS:
         ratios, torch_ms = defaultdict(list), defaultdict(list)
-        for _ in range(args.processes):
-            for record in bench(allocator, args.loss, args.seconds):
+        for process in range(args.processes):
+            first = process * len(args.loss) // args.processes  # it meets an empty heap
+            for record in bench(allocator, args.loss[first:] + args.loss[:first], args.seconds):
                 shape = record["rows"], record["classes"]
                 if record["case"] == "fused":
                     ratios[record["loss"], shape].append(record["ratio"])
-                elif record["loss"] == args.loss[0]:
+                elif record["loss"] != "gev":  # whose peer is the binary loss
                     torch_ms[shape].append(record["median_ms"])
         rows = [[f"{allocator} allocator", *(f"{n:,} × {c:,}" for n, c in SHAPES)], ["---"] * 4]
         rows.append(["torch, ms", *(cell(torch_ms[shape], ".3g") for shape in SHAPES)])

@@ -19,7 +19,7 @@ ROWS = [1, 4, 16, 63, 256, 1024, 4096, 16384, 65536]
 MIDDLE = Problem(4096, 1000)
 SWEEP_ROWS = 256
 FLOPS = 6 * 2 * 16  # an element: the one-pass kernel's six products with the default 16 units
-SECONDS = 0.1
+SECONDS = 0.5
 
 
 def on_threads(count: int, step: Callable[[], Any]) -> None:
