@@ -2,8 +2,8 @@
 
 python bench/cpu_report.py [--processes 3]
 
-Each figure is the median over fresh processes of `legendretron-fast bench`, with their range: whether
-glibc gives torch's large temporaries back to the system differs from one process to the next.
+Each figure is the median over fresh processes of `legendretron-fast bench`, with their range.
+Whether glibc gives torch's large temporaries back to the system differs from process to process.
 """
 
 import argparse

@@ -8,6 +8,7 @@ The forward pass prepares the backward one, which uses that up; a second backwar
 Where the work fits the caches, it prepares the gradients themselves, in one pass over the logits.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,10 +83,13 @@ class DirectLoss(torch.autograd.Function):
         operands, needs = ctx.saved_tensors, ctx.needs_input_grad
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or not _has_storage(grad):
             return None, None, *_indirect(grad, operands, options, needs[2:])
-        prepared = ctx.__dict__.pop("prepared", None) or _prepare(operands, options, one_pass)[1]
+        prepared = ctx.__dict__.pop("prepared", None)
+        if one_pass and not math.isfinite(scale := grad.item()):
+            one_pass, prepared = False, None  # scaling would turn the ignored rows' zeros to NaN
+        prepared = prepared or _prepare(operands, options, one_pass)[1]
         if one_pass:
             d_input, d_rows, d_scalars, d_link = prepared
-            if (scale := grad.item()) != 1:
+            if scale != 1:
                 torch._foreach_mul_([each for each in prepared if each is not None], scale)
         else:
             d_input = _like(operands[0])

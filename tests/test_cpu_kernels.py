@@ -166,6 +166,20 @@ def test_one_pass_and_two_agree_under_an_upstream_gradient(loss, odd):
     assert_close(one, {**two, "loss": two["loss"].sum()}, 1e-12)
 
 
+@pytest.mark.parametrize("loss", ["cross_entropy", "canonical", "legendretron"])
+@pytest.mark.parametrize("upstream", [torch.inf, torch.nan])
+def test_ignored_rows_have_no_gradient_whatever_comes_from_upstream(loss, upstream):
+    # As when a sum is divided by its count of labels, on a batch that is all padding.
+    criterion = make(loss, 9, CPU, reduction="sum")
+    x, y = batch(criterion, 4, 9, CPU)
+    y[1:] = -100
+    grad = evaluate(criterion, x, y, torch.tensor(upstream))["input"]
+    assert not grad[0].isfinite().any() and (grad[1:] == 0).all()
+    y[0] = -100
+    results = evaluate(criterion, x, y, torch.tensor(upstream))
+    assert all((value == 0).all() for value in results.values())
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_backward_frees_what_forward_prepared(reduction):
     criterion = make("legendretron", 9, CPU, reduction=reduction)
