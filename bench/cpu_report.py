@@ -52,7 +52,8 @@ def main() -> None:
                 elif record["loss"] != "gev":  # whose peer is the binary loss
                     torch_ms[shape].append(record["median_ms"])
         rows = [[f"{allocator} allocator", *(f"{n:,} × {c:,}" for n, c in SHAPES)], ["---"] * 4]
-        rows.append(["torch, ms", *(cell(torch_ms[shape], ".3g") for shape in SHAPES)])
+        if torch_ms:
+            rows.append(["torch, ms", *(cell(torch_ms[shape], ".3g") for shape in SHAPES)])
         for loss in args.loss:
             rows.append([f"`{loss}`", *(cell(ratios[loss, shape], ".2f") for shape in SHAPES)])
         print("\n".join(f"| {' | '.join(row)} |" for row in rows), end="\n\n", flush=True)

@@ -20,7 +20,7 @@ from scipy import sparse
 from sklearn.model_selection import train_test_split
 from sklearn.svm import LinearSVC
 
-from legendretron_fast.estimators import _files
+from legendretron_fast.cli import _files
 from legendretron_fast.estimators.svc import WestonWatkinsSVC
 
 
@@ -31,9 +31,9 @@ def main() -> None:
     parser.add_argument("--C", type=float, nargs="+", default=[1.0])
     parser.add_argument("--turns", type=int, default=1, help="times are medians over these")
     arguments = parser.parse_args()
-    paths = sorted(arguments.data.glob(f"{arguments.name}*"))
+    paths = sorted(arguments.data.glob(f"{arguments.name}.*"))
     if not paths:
-        parser.error(f"no file in {arguments.data} starts with {arguments.name}")
+        parser.error(f"no file in {arguments.data} is named {arguments.name}.*")
     data = _files.read(paths[0])
     X = sparse.csr_matrix(data.X, dtype=np.float64)
     X_train, X_test, y_train, y_test = train_test_split(

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from legendretron_fast._benchmark import cases
+from legendretron_fast._named_losses import NAMES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LOSSES = ["cross_entropy", "canonical", "entmax", "sparsemax", "weston_watkins", "gev"]
 CASES = [("legendretron", case) for case in (cases.BASELINE, "fused", *cases.PEERS)]
-CASES += [(loss, "fused") for loss in LOSSES]
+CASES += [(loss, "fused") for loss in NAMES if loss != "legendretron"]
 CASES += [("gev", cases.BASELINE), ("entmax", "entmax-package"), ("sparsemax", "entmax-package")]
 
 

@@ -255,7 +255,7 @@ def check_gev(
             raise ValueError(f"{name} requires a gradient, but weights get none: detach it")
 
 
-def _readable(tensor: Tensor) -> bool:
+def readable(tensor: Tensor) -> bool:
     """Whether reading the values neither waits for a GPU nor breaks a trace."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
@@ -263,7 +263,7 @@ def _readable(tensor: Tensor) -> bool:
 
 
 def check_positive(link: Tensor) -> None:
-    if _readable(link):
+    if readable(link):
         for term, (weight, rate) in enumerate(zip(*link.tolist(), strict=True)):
             if not (weight > 0 and rate > 0):
                 raise ValueError(
@@ -273,7 +273,7 @@ def check_positive(link: Tensor) -> None:
 
 
 def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
-    if _readable(labels):
+    if readable(labels):
         labels = labels.long()
         bad = labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]
         if len(bad):

@@ -1,37 +1,38 @@
 """The losses that the estimator and the train command know by name. It needs no extras."""
 
-import importlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ._checks import check_choice
+from .margin import CrammerSingerLoss, LeeLinWahbaLoss, WestonWatkinsLoss
+from .modules.canonical import CanonicalLinkLoss
+from .modules.fixed import CrossEntropyLoss, EntmaxLoss, SparsemaxLoss
+from .modules.gev import GEVLoss
+from .modules.legendretron import LegendreTronLoss
 
 
 class _Entry(NamedTuple):
-    module: str
-    constructor: str
+    constructor: Callable[..., nn.Module]
     fixed: Mapping[str, Any] = {}
     defaults: Mapping[str, Any] = {}
 
 
-_TOP, _MARGIN = "legendretron_fast", "legendretron_fast.margin"
 _LOSSES = {
-    "legendretron": _Entry(_TOP, "LegendreTronLoss"),
-    "canonical": _Entry(_TOP, "CanonicalLinkLoss"),
-    "legendretron_canonical": _Entry(_TOP, "LegendreTronLoss", fixed={"squash": "canonical"}),
-    "cross_entropy": _Entry(_TOP, "CrossEntropyLoss"),
-    "sparsemax": _Entry(_TOP, "SparsemaxLoss"),
-    "entmax": _Entry(_TOP, "EntmaxLoss"),
-    "gev": _Entry(_TOP, "GEVLoss", defaults={"xi": 0.0}),
-    "weston_watkins": _Entry(_MARGIN, "WestonWatkinsLoss"),
-    "crammer_singer": _Entry(_MARGIN, "CrammerSingerLoss"),
-    "lee_lin_wahba": _Entry(_MARGIN, "LeeLinWahbaLoss"),
+    "legendretron": _Entry(LegendreTronLoss),
+    "canonical": _Entry(CanonicalLinkLoss),
+    "legendretron_canonical": _Entry(LegendreTronLoss, fixed={"squash": "canonical"}),
+    "cross_entropy": _Entry(CrossEntropyLoss),
+    "sparsemax": _Entry(SparsemaxLoss),
+    "entmax": _Entry(EntmaxLoss),
+    "gev": _Entry(GEVLoss, defaults={"xi": 0.0}),
+    "weston_watkins": _Entry(WestonWatkinsLoss),
+    "crammer_singer": _Entry(CrammerSingerLoss),
+    "lee_lin_wahba": _Entry(LeeLinWahbaLoss),
 }
 NAMES = tuple(_LOSSES)
-WITHOUT_PROBABILITIES = tuple(name for name in NAMES if _LOSSES[name].module == _MARGIN)
 
 # The constructors' other arguments follow from the data, or are the estimator's own.
 _OPTIONS = (
@@ -44,8 +45,7 @@ def build(name: str, classes: int, options: Mapping[str, Any], **settings: Any) 
     """The loss `name`, given a user's `options` and the caller's own `settings`."""
     check_choice("loss", name, NAMES)
     entry = _LOSSES[name]
-    constructor = getattr(importlib.import_module(entry.module), entry.constructor)
-    arguments = inspect.signature(constructor).parameters
+    arguments = inspect.signature(entry.constructor).parameters
     accepted = [key for key in _OPTIONS if key in arguments and key not in entry.fixed]
     for key in options:
         if key not in accepted:
@@ -54,4 +54,4 @@ def build(name: str, classes: int, options: Mapping[str, Any], **settings: Any) 
             )
     if "num_classes" in arguments:
         settings["num_classes"] = classes
-    return constructor(**{**entry.defaults, **options, **entry.fixed}, **settings)
+    return entry.constructor(**{**entry.defaults, **options, **entry.fixed}, **settings)

@@ -133,9 +133,12 @@ def paper_init(through_head):
     shard_classes(criterion, mesh())
     if through_head:
         tensors |= {name: spread(tensors[name], 0) for name in ("weight", "bias")}
-        ours = head_results(LinearLoss(criterion, chunk_rows=8), tensors, y)
+        step = functools.partial(head_results, LinearLoss(criterion, chunk_rows=8), tensors)
     else:
-        ours = evaluate(criterion, spread(torch.nn.functional.linear(*tensors.values()), 1), y)
+        logits = spread(torch.nn.functional.linear(*tensors.values()), 1)
+        step = functools.partial(evaluate, criterion, logits)
+    step(torch.full_like(y, -100))  # a batch of padding leaves the start for the next
+    ours = step(y)
     assert error(criterion.scalars.full_tensor(), truth.loss.scalars) < 1e-9
     assert all(error(whole(ours)[n], expected[n]) < 1e-8 for n in ("loss", "rows", "scalars"))
 

@@ -50,6 +50,12 @@ def test_bench_table(capsys):
     assert (out.count("fused"), out.count("entmax-package")) == (2, 1)
 
 
+def test_bench_of_the_papers_squash(capsys):
+    arguments = "--shape 8x20 --loss-option squash=softmax+ --against reference --seconds 0.01"
+    assert main(["bench", *arguments.split(), "--device", "cpu"]) == 0
+    assert "reference" in capsys.readouterr().out
+
+
 def test_bench_refusals(capsys):
     with pytest.raises(SystemExit):
         main(["bench", "--shape", "64"])

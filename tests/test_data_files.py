@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from legendretron_fast.estimators import _files
+from legendretron_fast.cli import _files
 
 CLEAN = "1 1:0.5 3:-2\n-1 2:1e-3\n7\n1 1:1 2:2 3:3\n"
 X = [[0.5, 0, -2], [0, 0.001, 0], [0, 0, 0], [1, 2, 3]]
@@ -70,6 +70,7 @@ def test_each_variant_reads_as_the_clean_file(read, name):
         ("nan 1:1", "the label nan must be"),
         ("1:1 2:1", "it has no label"),
         ("1 0.5 0.25", "'0.5' is not index:value"),
+        ("1 1:1 qid:3", "'qid:3' is not index:value"),
         ("1 -1:3", "'-1:3' is not index:value"),
         ("1 99999999999:3", "'99999999999:3' is not index:value with an index from 0 to"),
         ("1 1:0,5", "the value in '1:0,5' is not a number"),

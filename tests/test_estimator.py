@@ -13,6 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import legendretron_fast as lf
 from legendretron_fast import _named_losses, _training
+from legendretron_fast._options import HINGES
 from legendretron_fast.estimators import LegendreTronClassifier, _metrics, classifier
 
 
@@ -69,7 +70,7 @@ def test_every_loss_learns(loss):
     X, y = blobs(classes=2 if loss == "gev" else 4)
     model = quick(loss).fit(X, y)
     assert model.score(X, y) > 0.9
-    assert hasattr(model, "predict_proba") == (loss not in _named_losses.WITHOUT_PROBABILITIES)
+    assert hasattr(model, "predict_proba") == (loss not in HINGES)
     if hasattr(model, "predict_proba"):
         p = model.predict_proba(X)
         np.testing.assert_allclose(p.sum(1), 1)

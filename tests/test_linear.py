@@ -181,6 +181,7 @@ def test_the_paper_init_sees_the_whole_batch(squash, classes):
     head = LinearLoss(criterion, chunk_rows=16)
     with torch.no_grad():
         head(**tensors, target=y)
+    head(**tensors, target=torch.full_like(y, -100))
     assert torch.equal(criterion.scalars, fresh)
     assert_close(head_results(head, tensors, y), head_results(Unfused(unfused), tensors, y), 1e-8)
     head(2 * tensors["features"], tensors["weight"], y)

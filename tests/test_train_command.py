@@ -8,6 +8,7 @@ import pytest
 from sklearn.datasets import dump_svmlight_file
 
 from legendretron_fast import _named_losses, cli
+from legendretron_fast._options import HINGES
 from legendretron_fast.estimators import LegendreTronClassifier
 
 QUICK = "--epochs", "20", "--learning-rate", "0.1"
@@ -49,7 +50,7 @@ def test_train_plots_and_saves_each_loss_for_predict(command, tmp_path, loss):
     out = command("train", "data", "--loss", loss, "--save", "model", *plot, *QUICK).out
     assert figure(out, "test rows") == 40
     assert figure(out, "test accuracy") > 90
-    assert ("test log loss" in out) == (loss not in _named_losses.WITHOUT_PROBABILITIES)
+    assert ("test log loss" in out) == (loss not in HINGES)
     assert not plot or "Learning curve" in (tmp_path / "plot.svg").read_text()
 
     out, err = command("predict", "model", "data")
@@ -96,6 +97,25 @@ def test_the_model_remembers_its_first_index(command, tmp_path, zero_based, labe
     out, err = command("predict", "model", "new")
     assert out == labels
     assert "1 values in features beyond the 4" in err
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_test_file_that_counts_the_other_way(command, capsys, first):
+    write("data", zero_based=bool(first))
+    write("test", zero_based=not first)
+    assert cli.main(["train", "data", "--test", "test", *QUICK]) == 2
+    assert "--test-first-index" in capsys.readouterr().err
+    out = command("train", "data", "--test", "test", "--test-first-index", str(first), *QUICK).out
+    assert figure(out, "test accuracy") > 95
+
+
+def test_options_in_lower_case(command):
+    options = "--loss-option", "learn_scale=false", "--loss-option", "softcap=none"
+    command("train", "data", *options, "--save", "model", *QUICK)
+    loss = LegendreTronClassifier.load("model").loss_
+    assert (loss.learn_scale, loss.softcap) == (False, None)
+    with pytest.raises(TypeError, match="learn_scale must be True, False or None, got 'no'"):
+        type(loss)(3, learn_scale="no")
 
 
 def test_a_test_file_with_a_new_label(command, tmp_path):

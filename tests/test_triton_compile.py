@@ -20,6 +20,11 @@ OTHERS = (
     *("cross_entropy", "canonical", "canonical_map", "canonical_options", "entmax_map"),
     *("entmax_options", "crammer_singer", "lee_lin_wahba", "gev", "net_map"),
 )
+# These reach the remaining branches of those functions.
+BRANCHES = (
+    *("softmax+", "net_canonical", "legendretron_options", "entmax", "sparsemax"),
+    *("weston_watkins", "gev_options"),
+)
 
 
 @functools.cache
@@ -75,9 +80,13 @@ def test_few_rows_fill_the_card_with_the_same_binaries(target):
     assert [launch["binary"] for launch in few] == [launch["binary"] for launch in many]
 
 
-@pytest.mark.parametrize("target", NVIDIA)
-def test_the_other_losses_and_maps_compile(target):
-    for step in report(target, OTHERS, (SMALL,)).values():
+@pytest.mark.parametrize(
+    ("target", "cases"),
+    [("sm_80", OTHERS), ("sm_90", OTHERS), ("sm_90", BRANCHES)],
+    ids=["sm_80", "sm_90", "sm_90-branches"],
+)
+def test_the_other_losses_and_maps_compile(target, cases):
+    for step in report(target, cases, (SMALL,)).values():
         assert {launch["load"] for launch in step} - {None} == {16}, step
         assert all(launch["shared"] <= SHARED_LIMIT and not launch["atomics"] for launch in step)
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from legendretron_fast._atomic import replacing
-from legendretron_fast.estimators import _files
+from legendretron_fast.cli import _files
 from legendretron_fast.estimators._metrics import Outcomes
 
 HERE = Path(__file__).resolve().parent
@@ -139,10 +139,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     )
 
 
-def publish(docs: Path, name: str, text: str, page: str = "experiments.md") -> None:
+def publish(docs: Path, name: str, text: str) -> None:
     """Put `text` between the page's markers for `name`, which are added if it has none."""
     docs.mkdir(parents=True, exist_ok=True)
-    path = docs / page
+    path = docs / "experiments.md"
     old = path.read_text(encoding="utf-8") if path.exists() else ""
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
     before, marked, rest = old.partition(start)

@@ -67,11 +67,11 @@ def _paper_loss(criterion: Any, x: Tensor, y: Tensor) -> Tensor:
     return F.cross_entropy(z, y)
 
 
-def _applies(peer: str, loss: str, problem: Problem) -> bool:
+def _applies(peer: str, loss: str, squash: str | None, problem: Problem) -> bool:
     if peer in _PACKAGES and importlib.util.find_spec(_PACKAGES[peer]) is None:
         return False
     only = {
-        "paper": loss == "legendretron",
+        "paper": squash == "softmax",
         "entmax-package": loss in ("entmax", "sparsemax"),
         "liger": loss != "gev" and problem.device != "cpu",
     }
@@ -96,8 +96,10 @@ def steps(
     with torch.no_grad():
         for ours, theirs in zip(fused.parameters(), twin.parameters(), strict=True):
             theirs.copy_(ours)
-    result = {BASELINE: _step(plain, x, y), "fused": _step(fused, x, y, fused.parameters())}
-    for peer in filter(lambda peer: _applies(peer, loss, problem), peers):
+    squash = getattr(fused, "squash", None)
+    own = x[:, :-1].contiguous() if squash == "softmax+" else x  # the logits that our loss takes
+    result = {BASELINE: _step(plain, x, y), "fused": _step(fused, own, y, fused.parameters())}
+    for peer in filter(lambda peer: _applies(peer, loss, squash, problem), peers):
         if peer == "torch-compiled":
             result[peer] = _step(torch.compile(lambda x, y: plain(x, y), dynamic=False), x, y)
         elif peer == "entmax-package":
@@ -109,7 +111,7 @@ def steps(
             result[peer] = _step(partial(_paper_loss, twin), x, y, twin.parameters())
         else:
             form = twin if peer == "reference" else torch.compile(twin, dynamic=False)
-            result[peer] = _step(form, x, y, twin.parameters())
+            result[peer] = _step(form, own, y, twin.parameters())
     return result
 
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from .._backends import reference, wants_reference
 from .._custom_ops import _OPTIONS
 from .._options import Options, accumulator
-from ..autograd import _exporting, _traced
+from .._route import exporting
+from ..autograd import _traced
 from . import top
 from .chunks import Head, Plan, spread
 from .sweep import Gradients, sweep
@@ -160,7 +161,7 @@ _register()
 def _needs_unfused(features: Tensor, options: Options) -> bool:
     if torch.compiler.is_compiling():
         # An exported program then runs where this package is not installed.
-        exported = _exporting() and options.backend == "auto"
+        exported = exporting() and options.backend == "auto"
         if exported or wants_reference(options.backend, features):
             return True
     return (

@@ -2,7 +2,7 @@
 
 The net reads a row x only through B x, where B stacks its unit weights and its ℓ's, and it scales
 the rest of x. So in an orthonormal basis of B's row space, a net with about R logits has the same
-activations, and `net_init.normalise` can standardise that one.
+activations, and `_net_init.normalise` can standardise that one.
 """
 
 from collections.abc import Iterable
@@ -11,17 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _net_init
 from .._options import Options
-from ..modules import net_init
 from ..reference import pipeline
 
 _NEGLIGIBLE = 1e-12  # of the largest eigenvalue of B Bᵀ
 _ROWS = 32  # converted to float64 at a time
-
-
-def is_due(loss: Any) -> bool:
-    """Whether this batch is the one from which `loss` takes its start."""
-    return getattr(loss, "_pending", False) and loss.training and torch.is_grad_enabled()
 
 
 @torch.no_grad()
@@ -34,7 +29,7 @@ def initialise(
     options: Options,
 ) -> None:
     """Set `scalars` from a batch that comes as pairs of row positions and their local logits."""
-    net_init.check_can_start(loss)
+    _net_init.check_can_start(loss)
     shard = options.shard
 
     def total(part: Tensor) -> Tensor:
@@ -57,8 +52,10 @@ def initialise(
     length = spread.where(spanned, 1.0).sqrt()
     x = total(projected) @ (directions * spanned / length)
     small_rows = (directions * spanned * length).view(*rows.shape[:2], -1)
-    counted = torch.ones(len(x), dtype=torch.bool, device=x.device)
+    counted = x.isfinite().all(-1)
     if not target.is_floating_point():
-        counted = target != options.ignore_index
-    scalars.copy_(net_init.normalise(x, counted, small_rows, scalars, options.width, False))
+        counted &= target != options.ignore_index
+    if not _net_init.any_counted(counted):
+        return
+    scalars.copy_(_net_init.normalise(x, counted, small_rows, scalars, options.width, False))
     loss._pending = False

@@ -10,11 +10,13 @@ def add_first_index(add: Callable[..., object], default: str) -> None:
 
 
 def read_for_model(
-    path: str, first_index: int | None, features: int, trained_from: int | None
+    path: str, first_index: int | None, flag: str, features: int, trained_from: int | None
 ) -> Any:
-    from ..estimators import _files
+    from . import _files
 
-    data = _files.read(path, first_index=first_index, features=features, trained_from=trained_from)
+    data = _files.read(
+        path, first_index=first_index, flag=flag, features=features, trained_from=trained_from
+    )
     if data.dropped:
         print(
             f"note: {path} has {data.dropped:,} values in features beyond the {features:,} of the "

@@ -11,7 +11,7 @@ import torch
 from .._benchmark import cases, measure
 from .._named_losses import NAMES
 from .._options import MAX_CLASSES
-from .train import _option
+from ._loss_flags import add_loss_option, loss_name
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 
@@ -43,20 +43,13 @@ def add_parser(commands: Any) -> None:
     add("--dtype", choices=_DTYPES, help="default: float32", **many)
     add(
         "--loss",
-        type=lambda name: name.replace("-", "_"),
+        type=loss_name,
         choices=NAMES,
         metavar="NAME",
         help=f"{', '.join(NAMES)} (default: legendretron)",
         **many,
     )
-    add(
-        "--loss-option",
-        type=_option,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="an argument of the loss, such as blocks=4 or alpha=1.25",
-    )
+    add_loss_option(add)
     add(
         "--against",
         nargs="*",

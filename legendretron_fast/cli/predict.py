@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> int:
     vars(model).pop("feature_names_in_", None)  # these files name no columns to check them against
     if args.probabilities and not hasattr(model, "predict_proba"):
         raise ValueError(f"--probabilities: the model's loss, {model.loss}, gives none")
-    data = read_for_model(args.file, args.first_index, model.n_features_in_, trained_from)
+    given = args.first_index, "--first-index"
+    data = read_for_model(args.file, *given, model.n_features_in_, trained_from)
     if args.probabilities:
         table = csv.writer(sys.stdout, lineterminator="\n")
         table.writerow(["label", *model.classes_])

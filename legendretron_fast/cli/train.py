@@ -1,7 +1,6 @@
 """`train`: fit a linear model and a loss to a data file, and test it."""
 
 import argparse
-import ast
 import math
 import os
 import sys
@@ -16,6 +15,7 @@ from .._named_losses import NAMES
 from .._options import BACKENDS
 from .._training import with_label_noise
 from ._datasets import add_first_index, describe, read_for_model, scores
+from ._loss_flags import add_loss_option, loss_name
 
 # These flags go to the estimator under their own names.
 _SETTINGS = (
@@ -35,16 +35,6 @@ def _share(text: str) -> float:
     return value
 
 
-def _option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"must be NAME=VALUE, got {text!r}")
-    try:
-        return name.replace("-", "_"), ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name.replace("-", "_"), value
-
-
 def add_parser(commands: Any) -> None:
     summary = "train a linear model and a loss on a LIBSVM or .npz file"
     parser = commands.add_parser("train", help=summary, description=summary)
@@ -56,25 +46,19 @@ def add_parser(commands: Any) -> None:
     add("--test-fraction", type=_share, metavar="F", help="rows to hold out (default: 0.2)")
     add("--label-noise", type=_share, default=0.0, metavar="F", help="training labels to corrupt")
     add_first_index(add, "(default: 0 if that index occurs, else 1)")
+    add("--test-first-index", type=int, choices=(0, 1), help="of --test (default: as in training)")
     add("--seed", type=int, default=0, help="of the split, the noise and the start (default: 0)")
 
     add = parser.add_argument_group("loss").add_argument
     add(
         "--loss",
-        type=lambda name: name.replace("-", "_"),
+        type=loss_name,
         choices=NAMES,
         default=NAMES[0],
         metavar="NAME",
         help=f"{', '.join(NAMES)} (default: %(default)s)",
     )
-    add(
-        "--loss-option",
-        type=_option,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="an argument of the loss, such as alpha=1.25, xi=-0.5 or objective=fenchel_young",
-    )
+    add_loss_option(add)
     add("--backend", choices=BACKENDS, default="auto", help="triton trains on the GPU")
 
     add = parser.add_argument_group("training", "Unset values follow the recipe.").add_argument
@@ -97,6 +81,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail, or destroy a file, after the training."""
     if args.test and args.test_fraction is not None:
         raise ValueError("give --test or --test-fraction, not both")
+    if args.test_first_index is not None and not args.test:
+        raise ValueError("--test-first-index goes with --test")
     if not 0 <= args.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to 2**32 - 1, got {args.seed}")
     taken = [Path(path).resolve() for path in (args.file, args.test) if path]
@@ -126,7 +112,8 @@ def _check_memory(path: str, features: int, classes: int) -> None:
 def _split(args: argparse.Namespace, data: Any, rng: np.random.Generator) -> tuple[Any, Any]:
     """The training rows, and the test rows or None."""
     if args.test:
-        test = read_for_model(args.test, args.first_index, data.X.shape[1], data.first_index)
+        given = args.test_first_index, "--test-first-index"
+        test = read_for_model(args.test, *given, data.X.shape[1], data.first_index)
         if test.y is None:
             raise ValueError(f"{args.test} has no labels to test against")
         return data, test
@@ -139,7 +126,8 @@ def _split(args: argparse.Namespace, data: Any, rng: np.random.Generator) -> tup
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..estimators import LegendreTronClassifier, _files, _saved
+    from ..estimators import LegendreTronClassifier, _saved
+    from . import _files
 
     _check_arguments(args)
     model = LegendreTronClassifier(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from .. import _net_init
 from .._checks import check_float, check_loss
-from .._head import paper_init
 from .._head.checks import checked
 from .._head.chunks import Head, Plan
 from .._options import Options, Shard
@@ -101,7 +101,7 @@ def _facts(loss: Any, call: str, rows: Tensor, target: Tensor | None, *others: A
     return facts | {
         "the labels, which must be the same on every rank (checksums)": checksum,
         "which tensors need gradients": wanted,
-        "whether init='paper' is due": paper_init.is_due(loss),
+        "whether init='paper' is due": _net_init.is_due(loss),
     }
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .. import _net_init
 from .._checks import check_count
 from .._head import paper_init, top
 from .._head.chunks import Head, Plan
@@ -31,13 +32,14 @@ class Sharded(MulticlassLoss):
 
     @torch.compiler.disable
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        (x, y, weight, rows, scalars, link), options = _calls.logits_call(
-            self, input, target, "loss"
-        )
-        if paper_init.is_due(self):
+        operands, options = _calls.logits_call(self, input, target, "loss")
+        if _net_init.is_due(self):
+            x, y, _, rows, scalars, _ = operands
             flat, labels, _ = as_rows(x, y)
             paper_init.initialise(self, rows, scalars, [(slice(None), flat)], labels, options)
-            return self.forward(input, target)
+            # A DTensor's local view is stale once it has been written to.
+            operands, options = _calls.logits_call(self, input, target, "loss")
+        x, y, weight, rows, scalars, link = operands
         return row_loss(x, y, weight, rows, scalars, link, options)
 
     @torch.compiler.disable

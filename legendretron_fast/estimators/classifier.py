@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .. import _named_losses
-from .._options import BACKENDS
+from .._options import BACKENDS, HINGES
 from .._training import PAPER_RECIPE, Linear, Recipe, train
 from . import _saved
 from ._features import SCALINGS, Scaling
@@ -274,7 +274,7 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         best = [self.loss_.predict(x).long().flatten().numpy() for x in self._logits(X)]
         return self.classes_[np.concatenate(best)]
 
-    @available_if(lambda self: self.loss not in _named_losses.WITHOUT_PROBABILITIES)
+    @available_if(lambda self: self.loss not in HINGES)
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities, with a column for each of `classes_`."""
         p = np.concatenate([self.loss_.prob(x).numpy() for x in self._logits(X)])

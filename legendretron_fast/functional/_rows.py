@@ -7,8 +7,8 @@ from .._checks import FLOATS
 from .._direct import try_loss
 from .._operations import LOSS, Operation
 from .._options import Options
+from .._route import route
 from .._shapes import as_rows, class_dim
-from ..autograd import _run
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:
@@ -50,7 +50,7 @@ def row_loss(
         options = with_result_dtype(options, input, target, weight)
     elif input.dtype is not torch.float32:
         options = with_result_dtype(options, input)
-    loss = _run(LOSS, (input, target, weight, rows, scalars, link), options)
+    loss = route(LOSS, (input, target, weight, rows, scalars, link), options)
     return loss if shape is None or options.reduction != "none" else loss.view(shape)
 
 
@@ -66,5 +66,5 @@ def row_map(
     dim = default if dim is None else dim
     moved = input.movedim(dim, -1)
     rows = moved.unsqueeze(0).flatten(0, -2)
-    result = _run(operation, (rows, *parameters), with_result_dtype(options, input))
+    result = route(operation, (rows, *parameters), with_result_dtype(options, input))
     return result.view(moved.shape).movedim(-1, dim)

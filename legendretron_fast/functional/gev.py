@@ -5,7 +5,7 @@ from torch import Tensor
 from .._checks import check_float, check_xi
 from .._operations import GEV
 from .._options import Options, accumulator
-from ..autograd import _run
+from .._route import route
 from ..reference import gev
 from ._rows import with_result_dtype
 
@@ -23,7 +23,9 @@ def gev_loss(
     """The loss of `GEVLoss`. The keywords are those of `binary_cross_entropy_with_logits`."""
     check_float("input", input, input)
     options = Options(reduction=reduction, backend=backend, xi=xi)
-    return _run(GEV, (input, target, weight, pos_weight), with_result_dtype(options, input, target))
+    return route(
+        GEV, (input, target, weight, pos_weight), with_result_dtype(options, input, target)
+    )
 
 
 def gev_prob(input: Tensor, xi: float) -> Tensor:

@@ -6,7 +6,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._checks import check_float
+from .._checks import check_float, readable
 from .._options import Options
 from ..functional._rows import with_result_dtype
 
@@ -41,9 +41,8 @@ def poison(name: str, values: Tensor, valid: Tensor, accepted: str) -> Tensor:
 
     Reading a value would stall a GPU or break a trace, so there the factor spoils the result.
     """
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
     all_valid = valid.all()
-    if not traced and values.is_cpu and type(values) is Tensor and not all_valid:
+    if readable(values) and not all_valid:
         raise ValueError(f"{name} must be {accepted}, got {values[~valid][0].item()}")
     return torch.where(all_valid, 1.0, torch.nan)
 

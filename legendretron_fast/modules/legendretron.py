@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _net_init
 from .._checks import check_choice, check_loss, check_net_size
 from .._layout import scalar_count
 from .._operations import NET, SQUASH
@@ -13,7 +14,7 @@ from .._options import NET_LOSSES, Options, accumulator
 from .._shapes import as_rows, class_dim
 from ..functional._rows import row_map, with_result_dtype
 from ..reference import pipeline
-from . import net_init, paper_state
+from . import paper_state
 from .base import Learned
 from .learned import LearnedLoss
 
@@ -29,9 +30,10 @@ class LegendreTronLoss(LearnedLoss):
         blocks, width, depth: the net's size. `width` is even, and their product at most 128.
         squash: "softmax"; "softmax+", the paper's, which takes C − 1 logits; or "canonical", the
             learned link of `CanonicalLinkLoss`.
-        init: "identity" starts at cross-entropy and looks at no data. "paper" is the authors'
-            random start, standardised on the first training batch. Under `torch.distributed`,
-            that batch is the one of all processes together, so all must take the first step.
+        init: "identity" starts at the squash's own loss, such as cross-entropy, and looks at no
+            data. "paper" is the authors' random start, standardised on the first training batch.
+            Under `torch.distributed`, that batch is the one of all processes together, so all must
+            take the first step.
         learn_scale: whether the net learns an overall scale on the logits. It helps a linear
             model, but undoes weight decay and cost a deep one accuracy; with it, decay the loss's
             parameters along with the model's. None is true under `init="paper"` only.
@@ -66,6 +68,8 @@ class LegendreTronLoss(LearnedLoss):
         check_net_size(blocks, width, depth)
         check_choice("squash", squash, NET_LOSSES)
         check_choice("init", init, ("identity", "paper"))
+        if learn_scale not in (None, True, False):
+            raise TypeError(f"learn_scale must be True, False or None, got {learn_scale!r}")
         if squash != "canonical" and (terms != 3 or objective != "likelihood"):
             raise ValueError(f"terms and objective go with squash='canonical', got {squash!r}")
         self.blocks, self.width, self.depth = int(blocks), int(width), int(depth)
@@ -103,16 +107,16 @@ class LegendreTronLoss(LearnedLoss):
     def reset_parameters(self) -> None:
         self._pending = self.init == "paper"
         if self._pending:
-            net_init.init_paper(self.rows, self.scalars, self.width)
+            _net_init.init_paper(self.rows, self.scalars, self.width)
             if not self.learn_scale:
-                net_init.unit_scale(self.scalars)
+                _net_init.unit_scale(self.scalars)
         else:
-            net_init.init_identity(self.rows, self.scalars, self.width, self.squash != "softmax+")
+            _net_init.init_identity(self.rows, self.scalars, self.width, self.squash != "softmax+")
         self._reset_link()
         self._watch()
 
     def _options(self) -> Options:
-        return Options(
+        return Options(  # by position, which is quicker, as this runs in every step
             self.squash,
             *self._shared(),
             self.width,
@@ -135,9 +139,9 @@ class LegendreTronLoss(LearnedLoss):
         }
 
     def _observe(self, input: Tensor, target: Tensor) -> None:
-        if not (self._pending and self.training and torch.is_grad_enabled()):
+        if not _net_init.is_due(self):
             return
-        net_init.check_can_start(self)
+        _net_init.check_can_start(self)
         x, target, _ = as_rows(input, target)
         options = self._options()
         check_loss(x, target, self.weight, *self._learned(), options)
@@ -146,10 +150,10 @@ class LegendreTronLoss(LearnedLoss):
             counted &= target.long() != self.ignore_index
         with torch.no_grad(), torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
             x = pipeline.net(x.to(accumulator(x.dtype)), None, None, options)
-            if not (torch.compiler.is_compiling() or x.is_meta or net_init.count(counted)):
+            if not _net_init.any_counted(counted):
                 return
             net = self.rows, self.scalars, self.width, self.squash != "softmax+"
-            self.scalars.copy_(net_init.normalise(x, counted, *net))
+            self.scalars.copy_(_net_init.normalise(x, counted, *net))
         self._pending = False
 
     def _link_input(self, input: Tensor) -> Tensor:

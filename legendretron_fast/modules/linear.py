@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .. import _net_init
 from .._checks import check_count
 from .._head import paper_init
 from .._head.autograd import head_loss, head_topk
@@ -56,7 +57,7 @@ class LinearLoss(nn.Module):
 
     def _loss(self, features: Tensor, weight: Tensor, bias: Tensor | None, target: Any) -> Tensor:
         head, plan = self._prepare(features, weight, bias, target, None)
-        if paper_init.is_due(self.loss):
+        if _net_init.is_due(self.loss):
             _initialise(self.loss, head, plan)
             # A DTensor's local view is stale once it has been written to.
             head, plan = self._prepare(features, weight, bias, target, None)

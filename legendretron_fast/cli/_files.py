@@ -44,13 +44,14 @@ def read(
     path: str | os.PathLike[str],
     *,
     first_index: int | None = None,
+    flag: str = "--first-index",
     features: int | None = None,
     trained_from: int | None = None,
 ) -> Data:
     """Read a file of either kind, which its first bytes tell apart.
 
     Args:
-        first_index: what the user says that the file's indices start at.
+        first_index, flag: what the user says that the file's indices start at, and how to say it.
         features, trained_from: the width and first index of a model's training file, to fit these
             rows to that model.
     """
@@ -62,7 +63,7 @@ def read(
             X, y = lines.parse()
         except _DAMAGED as error:
             raise ValueError(f"{path} is damaged or cut short: {error}") from error
-    first = _first_index(X, lines, first_index, features, trained_from)
+    first = _first_index(X, lines, first_index, flag, features, trained_from)
     X = X[:, first:]
     width = X.shape[1] if features is None else features
     values = X.count_nonzero()
@@ -76,7 +77,10 @@ def read(
 def _read_npz(file: io.BufferedReader, path: str, features: int | None) -> Data:
     with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         if "X" not in archive:
-            raise ValueError(f"{path} must hold arrays X and y, but holds {archive.files}")
+            raise ValueError(
+                f"{path} must hold arrays X and y, but holds {archive.files}. "
+                "If it is zipped LIBSVM text, unzip it first"
+            )
         try:
             X, y = archive["X"], archive.get("y")
         except ValueError as error:
@@ -166,7 +170,7 @@ def _diagnose(tokens: list[str]) -> str | None:
         if not _is_number(label):
             return f"the label {label[:40]!r} is not a number; a row is 'label index:value ...'"
     previous = -1
-    for token in (token for token in tokens if not token.startswith("qid:")):
+    for token in tokens[bool(tokens) and tokens[0].startswith("qid:") :]:
         index, colon, value = token.partition(":")
         if not (colon and index.isdecimal() and int(index[:11]) <= _MAX_INDEX):
             return f"{token[:40]!r} is not index:value with an index from 0 to {_MAX_INDEX:,}"
@@ -182,6 +186,7 @@ def _first_index(
     X: sparse.csr_array,
     lines: _Lines,
     given: int | None,
+    flag: str,
     features: int | None,
     trained_from: int | None,
 ) -> int:
@@ -190,7 +195,7 @@ def _first_index(
     has_zero = X.indices[lowest] == 0
     if given is not None:
         if given == 1 and has_zero:
-            raise lines.error_at(X, lowest, "it has index 0, but --first-index is 1")
+            raise lines.error_at(X, lowest, f"it has index 0, but {flag} is 1")
         return given
     if trained_from is None:
         return 0 if has_zero else 1
@@ -199,13 +204,13 @@ def _first_index(
             X,
             lowest,
             "it has index 0, but the training file counted features from 1. If this file counts "
-            "from 0, give predict --first-index 0; if both do, give it to train",
+            f"from 0, give {flag} 0; if both do, train with --first-index 0",
         )
     if trained_from == 0 and not has_zero and X.indices[highest] == features:
         raise lines.error_at(
             X,
             highest,
             f"this file has index {features} and no index 0, but the training file counted its "
-            f"{features} features from 0. Say where this one starts with --first-index 0 or 1",
+            f"{features} features from 0. Say where this one starts with {flag} 0 or 1",
         )
     return trained_from

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._layout import SCALE_FLOOR, unpack
-from ..reference.net import blocks_of, monotone_net, sp
+from ._layout import SCALE_FLOOR, unpack
+from .reference.net import blocks_of, monotone_net, sp
 
 _IDENTITY_SCALE = 0.1  # of nn.Linear's
 _CONSTANT = 1e-5  # a unit with less spread than this over the batch keeps scale 1
@@ -54,6 +54,11 @@ def init_identity(rows: Tensor, scalars: Tensor, width: int, centered: bool) -> 
         rows[j, -1] = -monotone_net(origin, *block, width=width, centered=centered)[0] / gain
 
 
+def is_due(loss: torch.nn.Module) -> bool:
+    """Whether `loss` is to take the paper's start from this batch."""
+    return getattr(loss, "_pending", False) and loss.training and torch.is_grad_enabled()
+
+
 def check_can_start(loss: torch.nn.Module) -> None:
     if getattr(loss, "_is_fsdp_managed_module", False):
         raise RuntimeError(
@@ -74,13 +79,18 @@ def _total(part: Tensor) -> Tensor:
     return part
 
 
-def count(counted: Tensor) -> Tensor:
+def _count(counted: Tensor) -> Tensor:
     return _total(counted.sum(0))
+
+
+def any_counted(counted: Tensor) -> bool:
+    """Whether some process has a row to start from. Where values cannot be read, it is assumed."""
+    return torch.compiler.is_compiling() or counted.is_meta or bool(_count(counted))
 
 
 def _moments(values: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
     """−mean and −log(std) over the counted rows of every process."""
-    rows = count(counted).clamp_min(1)
+    rows = _count(counted).clamp_min(1)
     mean = _total(values.masked_fill(~counted, 0.0).sum(0)) / rows
     std = (_total((values - mean).masked_fill(~counted, 0.0).square().sum(0)) / rows).sqrt()
     return -mean, torch.where(std > _CONSTANT, -(std + 1e-6).log(), 0.0)
