@@ -39,22 +39,23 @@ _ONE_PASS_NET_BYTES, _ONE_PASS_ROW_BYTES = 320_000, 2**17
 # that would outweigh the saving, unless the logits and their gradient fit a 32 MiB cache.
 _ONE_PASS_INPUT_BYTES = 2**24
 
-
-def _like(input: Tensor) -> Tensor:
-    return torch.empty_like(input, memory_format=torch.contiguous_format)
+# A bare `empty_like` is the quickest way to a new tensor, by enough to show in a small step.
+_SCALARS = {t: torch.empty((), dtype=t, device="cpu") for t in (torch.float32, torch.float64)}
 
 
 def _prepare(operands: Operands, options: Options, one_pass: bool) -> tuple[Tensor, Any]:
     """The loss, and either its gradients or a `native.Step` that can find them."""
     (input, _, _, rows, scalars, link), threads = operands, torch.get_num_threads()
-    loss = input.new_empty(input.shape[0] if options.reduction == "none" else ())
+    reduced = options.reduction != "none"
+    loss = torch.empty_like(_SCALARS[input.dtype]) if reduced else input.new_empty(input.shape[0])
     if not one_pass:
         return loss, native.Step(options, threads, *operands, loss)
     grads: _Gradients
     if rows is not None:
-        grads = _like(input), torch.empty_like(rows), torch.empty_like(scalars), None
+        grads = torch.empty_like(input), torch.empty_like(rows), torch.empty_like(scalars), None
     else:
-        grads = _like(input), None, None, None if link is None else torch.empty_like(link)
+        d_link = None if link is None else torch.empty_like(link)
+        grads = torch.empty_like(input), None, None, d_link
     native.loss_with_gradients(options, threads, None, *operands, loss, *grads)
     return loss, grads
 
@@ -92,7 +93,7 @@ class DirectLoss(torch.autograd.Function):
             if scale != 1:
                 torch._foreach_mul_([each for each in prepared if each is not None], scale)
         else:
-            d_input = _like(operands[0])
+            d_input = torch.empty_like(operands[0], memory_format=torch.contiguous_format)
             d_rows = torch.empty_like(operands[3]) if needs[5] else None
             d_scalars = torch.empty_like(operands[4]) if needs[6] else None
             d_link = torch.empty_like(operands[5]) if needs[7] else None
@@ -118,7 +119,7 @@ def try_loss(
         torch.compiler.is_compiling()
         or not (AVAILABLE and type(input) is Tensor and type(target) is Tensor)
         or not (input.is_cpu and input.requires_grad and torch.is_grad_enabled())
-        or input.dtype not in (torch.float32, torch.float64)
+        or input.dtype not in _SCALARS
         or target.dtype is not torch.int64
         or input.dim() != 2
         or input.numel() > MAX_ROWS  # or a gradient would be allocated before the size is refused

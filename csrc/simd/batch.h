@@ -102,7 +102,7 @@ class Batch {
     // the whole net, and when each group would need its own copy of a large gradient.
     const bool few_rows = live < threads * (call.rows ? 64 : 4);
     const bool whole_rows = call.loss != Loss::kSoftmax && call.loss != Loss::kCanonical;
-    const Index most = whole_rows ? 1 : few_rows ? blocks / 2 : call.rows ? blocks / 16 : 1;
+    const Index most = whole_rows ? 1 : few_rows ? blocks : call.rows ? blocks / 8 : 1;
     for (int count = 2; count <= least(threads, most); ++count) {
       if (threads % count == 0) splits = count;
     }

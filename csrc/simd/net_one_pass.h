@@ -83,8 +83,8 @@ class NetOnePass {
     fill_padding(row, cols_, 0);
   }
 
-  // out += tile · Wᵀ, a block of classes at a time so that W's block stays in the first-level
-  // cache. Meanwhile it prefetches the rows of `tensor` from live row `row`.
+  // out += tile · Wᵀ, a block of classes at a time so that W's block stays in a near cache.
+  // Meanwhile it prefetches the rows of `tensor` from live row `row`.
   void project(const Real* tile, Real* out, const Matrix& tensor, Index row) const {
     const Index source = batch_.source(least(row, batch_.live - 1));
     zero(out, kRows * units_);

@@ -8,9 +8,9 @@ namespace lf::LF_TARGET {
 constexpr int kTile = 4;
 constexpr int kTileVectors = kRegisters / 8;  // half the registers accumulate
 
-// Classes in a block, and rows in a tile. Tuned so that a tile of x and z, and a block of the
-// net's rows at R = 16, stay near a 32 to 48 KiB first-level cache.
-constexpr Index kBlock = 256;
+// Classes in a block, and rows in a tile. Shorter blocks would fit the first-level cache, but
+// read the logits in runs too short for the hardware's prefetcher. Longer ones slow small calls.
+constexpr Index kBlock = 512;
 constexpr int kTileRows = 8;
 // The row stride of every such array. The extra line keeps a column out of a single cache set.
 constexpr Index kPitch = kBlock + 64 / sizeof(Real);

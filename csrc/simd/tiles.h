@@ -114,7 +114,7 @@ class Tiles {
 
  private:
   // Enough rows to pay for packing a block, and few enough for their pages to stay in the TLB.
-  static constexpr Index kChunk = 128;
+  static constexpr Index kChunk = 256;
 
   void pack(const Effective* net) {
     const Index units = saved_.layout.units;
