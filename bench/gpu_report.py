@@ -138,14 +138,15 @@ def _touched(compiled: Any, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
 def _load_width(ptx: str, reader: Callable[..., Any]) -> int | None:
     """Bytes in the widest load that comes from the source lines of `reader`."""
     lines, first = inspect.getsourcelines(reader)
-    files = {path: number for number, path in re.findall(r'\.file\s+(\d+) "([^"]+)"', ptx)}
+    # Not by the whole path: Triton's cache may hold the same source from another checkout.
+    name = re.escape(os.path.basename(inspect.getfile(reader)))
+    files = re.findall(rf'\.file\s+(\d+) "[^"]*/kernels/{name}"', ptx)
     widths, inside, inline = [], False, False
     for line in ptx.splitlines():
         if "inline asm" in line:  # within it, line numbers count the assembly's own lines
             inline = "begin" in line
         elif not inline and (place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line)):
-            in_file = place[1] == files.get(inspect.getfile(reader))
-            inside = in_file and first <= int(place[2]) < first + len(lines)
+            inside = place[1] in files and first <= int(place[2]) < first + len(lines)
         elif inside and (load := re.search(r"ld\.global\S*?(?:\.v(\d))?\.b(\d+)", line)):
             widths.append(int(load[1] or 1) * int(load[2]) // 8)
         elif inside and (copy := re.search(r"cp\.async\.c.*\], (0x\w+)", line)):
