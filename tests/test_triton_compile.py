@@ -86,8 +86,9 @@ def test_few_rows_fill_the_card_with_the_same_binaries(target):
     ids=["sm_80", "sm_90", "sm_90-branches"],
 )
 def test_the_other_losses_and_maps_compile(target, cases):
-    for step in report(target, cases, (SMALL,)).values():
-        assert {launch["load"] for launch in step} - {None} == {16}, step
+    for (case, _), step in report(target, cases, (SMALL,)).items():
+        width = 2 if case == "softmax+" else 16  # its rows have 999 logits
+        assert {launch["load"] for launch in step} - {None} == {width}, step
         assert all(launch["shared"] <= SHARED_LIMIT and not launch["atomics"] for launch in step)
 
 
