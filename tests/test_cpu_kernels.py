@@ -67,8 +67,8 @@ def test_the_other_kernels_on_each_instruction_set(dtype, instruction_set):
     assert_accurate(lf.GEVLoss(0.25), x, (0.05 + 0.9 * torch.rand(9, 77)).to(dtype))
 
 
-# Rows in several chunks; classes split among threads for few rows, and for many; both at once.
-@pytest.mark.parametrize(("n", "classes"), [(700, 300), (1, 9001), (70, 9001), (5000, 3)], ids=str)
+# Several chunks and blocks; classes split among threads for few rows, and for many; both at once.
+@pytest.mark.parametrize(("n", "classes"), [(700, 600), (1, 9001), (70, 9001), (5000, 3)], ids=str)
 @pytest.mark.parametrize("loss", ["cross_entropy", "legendretron", "softmax+", "net_canonical"])
 def test_every_division_of_the_work(loss, n, classes, threads, poisoned_outputs):
     criterion = make(loss, classes, CPU, torch.float64, reduction="none")
