@@ -20,7 +20,7 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 
 bench: .venv/dev.stamp
-	$(BIN)/pytest bench/test_speed.py
+	$(BIN)/pytest bench/cpu/test_speed.py
 
 sanitize: .venv/dev.stamp
 	bash .ci/sanitize

@@ -163,7 +163,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         sys.exit(
-            "gpu_run.py needs a GPU, and torch sees none. Without one, bench/gpu_report.py shows "
+            "gpu_run.py needs a GPU, and torch sees none. Without one, bench/gpu/report.py shows "
             "what the kernels compile to, and `pytest -k triton` interprets them."
         )
 

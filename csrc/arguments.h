@@ -1,5 +1,5 @@
 // Python's arguments as a Call. Whatever the kernels cannot take is refused here, tersely: it is
-// legendretron_fast/_checks.py that explains a fault to the user.
+// legendretron_fast/_core/checks.py that explains a fault to the user.
 #pragma once
 
 #include "array.h"

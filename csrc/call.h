@@ -1,4 +1,4 @@
-// One call of a kernel, as plain data. The meanings are those of legendretron_fast/_backends.
+// One call of a kernel, as plain data. The meanings are those of legendretron_fast/_ops/backends.py.
 #pragma once
 
 #include <cstdint>

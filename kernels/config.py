@@ -6,7 +6,7 @@ Nothing here depends on the number of rows, so a new batch size compiles nothing
 from functools import cache
 from typing import Any, NamedTuple
 
-from legendretron_fast._layout import scalar_count
+from legendretron_fast._core.net_layout import scalar_count
 
 # An H100's. It is not read from the device, so that every card and rank sums in the same order.
 MULTIPROCESSORS = 132
@@ -23,7 +23,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class RawLayout(NamedTuple):
-    """Where the fields of `_layout.Scalars` start in a block's row, after its first three."""
+    """Where the fields of `net_layout.Scalars` start in a block's row, after its first three."""
 
     out_weight: int
     bias: int
@@ -141,7 +141,7 @@ def gpu_tiles(columns: int, lanes: int, element_size: int, align: int) -> tuple[
     """For kernels that walk along the rows, and for the one that walks down the columns.
 
     Under a net, each is long on the side that shares what the walk must load beside the logits.
-    They are sized for four warps, no spills and 99 KB of shared memory: see bench/gpu_report.py.
+    They are sized for four warps, no spills and 99 KB of shared memory: see bench/gpu/report.py.
     """
     if not lanes:
         width = min(power_of_two(columns, 16), 2048)

@@ -1,4 +1,4 @@
-"""The backend's interface for the operations on the row pipeline. See `_backends/__init__.py`."""
+"""The backend's interface for the operations on the row pipeline. See `_ops/backends.py`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from legendretron_fast._checks import check_labels
+from legendretron_fast._core.checks import check_labels
 from legendretron_fast._options import Options, accumulator, class_count
 
 from . import losses

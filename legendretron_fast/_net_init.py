@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._layout import SCALE_FLOOR, unpack
+from ._core.net_layout import SCALE_FLOOR, unpack
 from .reference.net import blocks_of, monotone_net, sp
 
 _IDENTITY_SCALE = 0.1  # of nn.Linear's

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _custom_ops, _execute
-from ._operations import GEV, LOSS, NET, SQUASH, Operands, Operation
+from ._ops import execute, library
+from ._ops.operations import GEV, LOSS, NET, SQUASH, Operands, Operation
 from ._options import Options
 
 __all__ = ["FusedGEV", "FusedLoss", "FusedNet", "FusedSquash", "Options"]
@@ -34,7 +34,7 @@ def _traced(input: Tensor, options: Options) -> bool:
 def _forward(ctx: Any, operation: Operation, operands: Operands, options: Options) -> Tensor:
     ctx.options = options
     traced = ctx.traced = isinstance(operands[0], Tensor) and _traced(operands[0], options)
-    run = _custom_ops.run_forward if traced else _execute.forward
+    run = library.run_forward if traced else execute.forward
     result, saved = run(operation, operands, options, True)
     ctx.save_for_backward(saved, *operands)
     return result
@@ -43,7 +43,7 @@ def _forward(ctx: Any, operation: Operation, operands: Operands, options: Option
 def _backward(ctx: Any, operation: Operation, grad: Tensor) -> _Gradients:
     tensors = ctx.saved_tensors
     traced = ctx.traced or _traced(tensors[1], ctx.options)
-    run = _custom_ops.run_backward if traced else _execute.backward
+    run = library.run_backward if traced else execute.backward
     return *run(operation, grad, tensors[0], tensors[1:], ctx.options, ctx.needs_input_grad), None
 
 

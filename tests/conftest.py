@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 from support import Backend, available
 
 if os.environ.get("TRITON_INTERPRET") == "1" and not available("triton"):
-    import quick_interpreter
+    from support import quick_interpreter
 
     quick_interpreter.install()
 

@@ -8,7 +8,7 @@ from typing import Any
 import experiment
 import numpy as np
 
-from legendretron_fast._training import PAPER_RECIPE
+from legendretron_fast._train.loop import PAPER_RECIPE
 from legendretron_fast.estimators import LegendreTronClassifier
 
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -8,7 +8,7 @@ import experiment
 import numpy as np
 from paper_table import NOISES, PUBLISHED
 
-from legendretron_fast._training import with_label_noise
+from legendretron_fast._train.loop import with_label_noise
 from legendretron_fast.estimators import LegendreTronClassifier
 
 

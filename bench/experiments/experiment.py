@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from legendretron_fast._atomic import replacing
-from legendretron_fast.cli import _files
+from legendretron_fast._train import files
+from legendretron_fast._train.atomic import replacing
 from legendretron_fast.estimators._metrics import Outcomes
 
 HERE = Path(__file__).resolve().parent
@@ -61,7 +61,7 @@ def present(folder: Path, names: Iterable[str]) -> list[str]:
 @functools.cache
 def load(folder: Path, name: str) -> tuple[Any, np.ndarray]:
     """Features, and labels as class indices."""
-    data = _files.read(str(find(folder, name)))
+    data = files.read(str(find(folder, name)))
     return data.X, np.unique(data.y, return_inverse=True)[1]
 
 

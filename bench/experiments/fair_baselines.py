@@ -13,7 +13,7 @@ from baselines import ForwardCorrection, GeneralisedCrossEntropy
 from paper_table import PUBLISHED
 
 import legendretron_fast as lf
-from legendretron_fast._training import Recipe, train, with_label_noise
+from legendretron_fast._train.loop import Recipe, train, with_label_noise
 from legendretron_fast.estimators._features import Scaling
 
 # Each kind of noise: its rate, and whether a label moves to the next class instead of to any.

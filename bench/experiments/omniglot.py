@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import legendretron_fast as lf
-from legendretron_fast._training import Recipe, train, with_label_noise
+from legendretron_fast._train.loop import Recipe, train, with_label_noise
 
 NOISES = (0.0, 0.4)
 METHODS: dict[str, Callable[[int], Any]] = {

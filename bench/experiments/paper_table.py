@@ -8,7 +8,7 @@ from typing import Any
 import experiment
 import numpy as np
 
-from legendretron_fast._training import with_label_noise
+from legendretron_fast._train.loop import with_label_noise
 from legendretron_fast.estimators import LegendreTronClassifier
 
 NOISES = (0.0, 0.2, 0.5)

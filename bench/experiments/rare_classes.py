@@ -12,7 +12,7 @@ from sklearn.model_selection import StratifiedKFold, train_test_split
 from torch import Tensor, nn
 
 import legendretron_fast as lf
-from legendretron_fast._training import Recipe, train
+from legendretron_fast._train.loop import Recipe, train
 from legendretron_fast.estimators._features import Scaling
 from legendretron_fast.reference.gev import _clip
 

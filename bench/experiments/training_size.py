@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import legendretron_fast as lf
-from legendretron_fast._training import Linear, Recipe, train
+from legendretron_fast._train.loop import Linear, Recipe, train
 
 SETS = ("mnist-10k", "kmnist-10k", "fmnist-10k")
 METHODS = ("LT", "MLR")

@@ -1,4 +1,4 @@
-// The net's raw scalars (see legendretron_fast/_layout.py) as the numbers that a row needs, and
+// The net's raw scalars (see legendretron_fast/_core/net_layout.py) as the numbers that a row needs, and
 // the chain rule back.
 //
 // With u = W x for the raw, centred rows W of all blocks, and L the raw rows of ℓ, unit i has

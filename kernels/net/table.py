@@ -18,14 +18,14 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from legendretron_fast import _layout
+from legendretron_fast._core import net_layout
 
 from .. import config
 from ..numerics import softplus
 from ..runtime import span
 
 CHUNK = tl.constexpr(config.CHUNK)
-SCALE_FLOOR = tl.constexpr(_layout.SCALE_FLOOR)
+SCALE_FLOOR = tl.constexpr(net_layout.SCALE_FLOOR)
 # Softplus is about to underflow here, and its logarithm's slope has long been 1.
 LEAST_RAW = tl.constexpr(-80.0)
 

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _named_losses, reference
+from .. import reference
+from .._train import named_losses
 from ..modules.watch import unwatch
 
 Step = Callable[[], None]
@@ -86,7 +87,7 @@ def steps(
     plain: Any = F.binary_cross_entropy_with_logits if loss == "gev" else F.cross_entropy
 
     def module(backend: str) -> torch.nn.Module:
-        criterion = _named_losses.build(loss, problem.classes, options or {}, backend=backend)
+        criterion = named_losses.build(loss, problem.classes, options or {}, backend=backend)
         criterion.to(problem.device, torch.promote_types(problem.dtype, torch.float32))
         for parameter in criterion.parameters():
             unwatch(parameter)  # as after the first steps of training

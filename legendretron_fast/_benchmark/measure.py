@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._backends import extension
+from .._ops import extension
 from .cases import BASELINE, Step
 
 _ROUNDS = 7

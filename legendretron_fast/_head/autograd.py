@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends import reference, wants_reference
-from .._custom_ops import _OPTIONS
+from .._ops import reference
+from .._ops.backends import wants_reference
+from .._ops.library import _OPTIONS
+from .._ops.route import exporting
 from .._options import Options, accumulator
-from .._route import exporting
 from ..autograd import _traced
 from . import top
 from .chunks import Head, Plan, spread

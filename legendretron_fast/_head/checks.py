@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import _INTEGERS, FLOATS, check_count, check_loss
+from .._core.checks import _INTEGERS, FLOATS, check_count, check_loss
 from .._options import MAX_ROWS, Options, holds_fixed_class
 from .chunks import Head, Plan
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _execute
-from .._backends import wants_reference
-from .._operations import LOSS
+from .._ops import execute
+from .._ops.backends import wants_reference
+from .._ops.operations import LOSS
 from .._options import Options, accumulator
 from . import products
 from .chunks import Head, Plan, chunks, spread, with_plan_dtype
@@ -20,12 +20,12 @@ def _chunk_loss(
     operands: tuple[Any, ...], options: Options, upstream: Tensor, needs: Sequence[bool]
 ) -> tuple[Tensor, Sequence[Tensor | None]]:
     if not any(needs):
-        return _execute.forward(LOSS, operands, options, False)[0], ()
-    losses, saved = _execute.forward(LOSS, operands, options, True)
+        return execute.forward(LOSS, operands, options, False)[0], ()
+    losses, saved = execute.forward(LOSS, operands, options, True)
     if wants_reference(options.backend, operands[0]):  # which differentiates by autograd
         pairs = zip(operands, needs, strict=True)
         operands = tuple(t.detach().requires_grad_() if need else t for t, need in pairs)
-    return losses, _execute.backward(LOSS, upstream, saved, operands, options, needs)
+    return losses, execute.backward(LOSS, upstream, saved, operands, options, needs)
 
 
 def sweep(

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _execute
-from .._operations import NET, SQUASH
+from .._ops import execute
+from .._ops.operations import NET, SQUASH
 from .._options import HINGES, Options, Shard, accumulator, holds_fixed_class
 from ..reference import canonical, pipeline
 from .chunks import Head, Plan, chunk_rows, chunks, with_plan_dtype
@@ -26,7 +26,7 @@ def scores(logits: Tensor, rows: Tensor | None, scalars: Tensor | None, options:
     wide = accumulator(logits.dtype)
     if rows is None:
         return pipeline.net(logits.to(wide), None, None, options)
-    z = _execute.forward(NET, (logits, rows, scalars), options._replace(out_dtype=wide), False)[0]
+    z = execute.forward(NET, (logits, rows, scalars), options._replace(out_dtype=wide), False)[0]
     if holds_fixed_class(options):
         z = F.pad(z, (0, 1))
     return z
@@ -69,7 +69,7 @@ def _rank(logits: Tensor, head: Head, k: int, options: Options) -> tuple[Tensor,
         return _sharded_log_prob(z, top, head.link, options.shard), indices
     if options.loss in ("softmax", "softmax+"):
         return z.log_softmax(1).gather(1, indices), indices
-    squashed = _execute.forward(SQUASH, (z, head.link), options._replace(softcap=None), False)[0]
+    squashed = execute.forward(SQUASH, (z, head.link), options._replace(softcap=None), False)[0]
     values = squashed.gather(1, indices)
     return values.log() if options.loss == "entmax" else values, indices
 

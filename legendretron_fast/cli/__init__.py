@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._backends.extension import MissingKernelsError
+from .._ops.extension import MissingKernelsError
 from . import bench, check, demo, predict, train
 
 

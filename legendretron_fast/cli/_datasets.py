@@ -12,9 +12,9 @@ def add_first_index(add: Callable[..., object], default: str) -> None:
 def read_for_model(
     path: str, first_index: int | None, flag: str, features: int, trained_from: int | None
 ) -> Any:
-    from . import _files
+    from .._train import files
 
-    data = _files.read(
+    data = files.read(
         path, first_index=first_index, flag=flag, features=features, trained_from=trained_from
     )
     if data.dropped:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._atomic import replacing
+from .._train.atomic import replacing
 from ..estimators._metrics import Outcomes
 
 try:

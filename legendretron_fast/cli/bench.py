@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .._benchmark import cases, measure
-from .._named_losses import NAMES
 from .._options import MAX_CLASSES
+from .._train.named_losses import NAMES
 from ._loss_flags import add_loss_option, loss_name
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from .. import _named_losses
-from .._backends import extension
+from .._ops import extension
+from .._train import named_losses
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Relative error in norm against float64. For the half types it is one rounding of the result.
 _TOLERANCES = dict(zip(_DTYPES, (1e-10, 1e-4, 2**-8, 2**-10), strict=True))
 _CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    **{name: (name, {}) for name in _named_losses.NAMES},
+    **{name: (name, {}) for name in named_losses.NAMES},
     "legendretron, softmax+": ("legendretron", {"squash": "softmax+", "learn_scale": True}),
     "legendretron, mean": ("legendretron", {"learn_scale": True}),
     "legendretron, smoothed": ("legendretron", {"label_smoothing": 0.1, "softcap": 9.0}),
@@ -34,7 +34,7 @@ def _problem(case: str, rows: int, classes: int, device: str) -> tuple[nn.Module
     name, options = _CASES[case]
     torch.manual_seed(0)
     reduction = "mean" if case.endswith("mean") else "none"  # a CPU has a kernel for means
-    criterion = _named_losses.build(name, classes, options, reduction=reduction).to(device)
+    criterion = named_losses.build(name, classes, options, reduction=reduction).to(device)
     with torch.no_grad():  # far from the near-identity start, where a mistake could hide
         for key, parameter in criterion.named_parameters():
             parameter.add_(

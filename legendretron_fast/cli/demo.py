@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _named_losses
 from .._benchmark import cases, measure
-from .._training import Linear, Recipe, train, with_label_noise
+from .._train import named_losses
+from .._train.loop import Linear, Recipe, train, with_label_noise
 
 _CLASSES, _FEATURES = 1000, 128  # as in aloi
 _TRAIN_ROWS, _TEST_ROWS = 40_000, 5_000
@@ -41,7 +41,7 @@ def _show_speed() -> None:
 
 def _fit(loss: str, x: Tensor, y: Tensor, test_x: Tensor, test_y: Tensor) -> str:
     torch.manual_seed(0)
-    model, criterion = Linear(_FEATURES, _CLASSES), _named_losses.build(loss, _CLASSES, {})
+    model, criterion = Linear(_FEATURES, _CLASSES), named_losses.build(loss, _CLASSES, {})
     start = time.perf_counter()
     train(model, criterion, x, y, _RECIPE)
     seconds = time.perf_counter() - start

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from .._atomic import check_destination
-from .._named_losses import NAMES
 from .._options import BACKENDS
-from .._training import with_label_noise
+from .._train.atomic import check_destination
+from .._train.loop import with_label_noise
+from .._train.named_losses import NAMES
 from ._datasets import add_first_index, describe, read_for_model, scores
 from ._loss_flags import add_loss_option, loss_name
 
@@ -126,8 +126,8 @@ def _split(args: argparse.Namespace, data: Any, rng: np.random.Generator) -> tup
 
 
 def run(args: argparse.Namespace) -> int:
+    from .._train import files
     from ..estimators import LegendreTronClassifier, _saved
-    from . import _files
 
     _check_arguments(args)
     model = LegendreTronClassifier(
@@ -139,7 +139,7 @@ def run(args: argparse.Namespace) -> int:
     )
     model._validate_params()
 
-    data = _files.read(args.file, first_index=args.first_index)
+    data = files.read(args.file, first_index=args.first_index)
     if data.y is None:
         raise ValueError(f"{args.file} has no labels to train on")
     _check_memory(args.file, data.X.shape[1], len(np.unique(data.y)))

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .. import _net_init
-from .._checks import check_float, check_loss
+from .._core.checks import check_float, check_loss
+from .._core.shapes import as_rows, class_dim
 from .._head.checks import checked
 from .._head.chunks import Head, Plan
 from .._options import Options, Shard
-from .._shapes import as_rows, class_dim
 from ._peers import Peers, Report
 
 

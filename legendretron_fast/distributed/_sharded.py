@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .. import _net_init
-from .._checks import check_count
+from .._core.checks import check_count
+from .._core.shapes import as_rows
 from .._head import paper_init, top
 from .._head.chunks import Head, Plan
 from .._options import MAX_CLASSES, NET_LOSSES
-from .._shapes import as_rows
 from ..functional._rows import row_loss
 from ..modules.base import MulticlassLoss
 from . import _calls, _state

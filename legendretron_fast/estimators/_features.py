@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from .._training import Linear
+from .._train.loop import Linear
 
 SCALINGS = ("standard", "max", "none")
 

@@ -9,7 +9,7 @@ import torch
 from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor, nn
 
-from .._training import Recipe
+from .._train.loop import Recipe
 
 _MIN_STEPS = 3000  # on letter's validation rows, half as many cost the net a point
 _EVALUATION_ROWS = 1024

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._atomic import replacing
+from .._train.atomic import replacing
 
 FORMAT, VERSION = "legendretron-fast classifier", 1
 _LOSS = "loss."

@@ -17,9 +17,9 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .. import _named_losses
 from .._options import BACKENDS, HINGES
-from .._training import PAPER_RECIPE, Linear, Recipe, train
+from .._train import named_losses
+from .._train.loop import PAPER_RECIPE, Linear, Recipe, train
 from . import _saved
 from ._features import SCALINGS, Scaling
 from ._fitting import EarlyStopping, class_weights, default_recipe, hold_out
@@ -60,7 +60,7 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "loss": [StrOptions(set(_named_losses.NAMES))],
+        "loss": [StrOptions(set(named_losses.NAMES))],
         "loss_options": [dict, None],
         "recipe": [StrOptions({"default", "paper"})],
         "epochs": [Interval(Integral, 1, None, closed="left"), None],
@@ -177,7 +177,7 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
             options = {"learn_scale": True, **options}
         if self.recipe == "paper" and self.loss == "legendretron":
             options = {"squash": "softmax+", "init": "paper", **options}
-        return _named_losses.build(self.loss, len(self.classes_), options, backend=backend)
+        return named_losses.build(self.loss, len(self.classes_), options, backend=backend)
 
     def _logit_count(self, criterion: nn.Module) -> int:
         fewer = self.loss == "gev" or getattr(criterion, "squash", None) == "softmax+"

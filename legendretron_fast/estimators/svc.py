@@ -15,8 +15,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._backends.extension import native
-from .._checks import check_count
+from .._core.checks import check_count
+from .._ops.extension import native
 from ..margin._checks import check_number
 
 _INT32_MAX = 2**31 - 1

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._checks import FLOATS
-from .._direct import try_loss
-from .._operations import LOSS, Operation
+from .._core.checks import FLOATS
+from .._core.shapes import as_rows, class_dim
+from .._ops.direct import try_loss
+from .._ops.operations import LOSS, Operation
+from .._ops.route import route
 from .._options import Options
-from .._route import route
-from .._shapes import as_rows, class_dim
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:

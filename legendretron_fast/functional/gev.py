@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from .._checks import check_float, check_xi
-from .._operations import GEV
+from .._core.checks import check_float, check_xi
+from .._ops.operations import GEV
+from .._ops.route import route
 from .._options import Options, accumulator
-from .._route import route
 from ..reference import gev
 from ._rows import with_result_dtype
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_float, check_positive
-from .._operations import NET, SQUASH
+from .._core.checks import check_float, check_positive
+from .._ops.operations import NET, SQUASH
 from .._options import Options
 from ._rows import row_loss, row_map
 

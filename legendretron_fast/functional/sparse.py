@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._operations import SQUASH
+from .._ops.operations import SQUASH
 from .._options import Options
 from ._rows import row_loss, row_map
 

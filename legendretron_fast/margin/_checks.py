@@ -6,7 +6,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._checks import check_float, readable
+from .._core.checks import check_float, readable
 from .._options import Options
 from ..functional._rows import with_result_dtype
 

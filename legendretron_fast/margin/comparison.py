@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._checks import check_choice, check_float
+from .._core.checks import check_choice, check_float
 from .._options import accumulator
 from ..modules.watch import watch
 from ..reference.targets import reduce

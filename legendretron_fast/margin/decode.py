@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._checks import check_choice, check_count, check_float, check_labels
+from .._core.checks import check_choice, check_count, check_float, check_labels
+from .._core.shapes import as_rows, class_dim
 from .._options import accumulator
-from .._shapes import as_rows, class_dim
 from ..reference.targets import reduce
 from ._checks import check_integer
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._checks import check_count
+from .._core.checks import check_count
 from .._options import accumulator
 from ._checks import check_number
 from .auc_margin import AUCMarginLoss

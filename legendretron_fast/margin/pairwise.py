@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._checks import check_choice
+from .._core.checks import check_choice
 from ._checks import binary_batch, check_number, result_dtype
 
 

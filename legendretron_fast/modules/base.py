@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
-from .._checks import check_options
+from .._core.checks import check_options
+from .._core.shapes import class_dim
 from .._options import Options
-from .._shapes import class_dim
 from ..functional._rows import row_loss
 
 # The net's rows and scalars, and the canonical link's raw parameters.

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._operations import SQUASH
+from .._core.shapes import class_dim
+from .._ops.operations import SQUASH
 from .._options import Options
-from .._shapes import class_dim
 from ..functional._rows import row_map
 from ..reference import pipeline
 from .base import Learned

@@ -3,9 +3,9 @@
 from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
-from .._operations import SQUASH
+from .._core.shapes import class_dim
+from .._ops.operations import SQUASH
 from .._options import Options
-from .._shapes import class_dim
 from ..functional._rows import row_map, with_result_dtype
 from ..reference import pipeline
 from .base import MulticlassLoss

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_options, check_xi
+from .._core.checks import check_options, check_xi
 from .._options import Options
 from ..functional.gev import gev_loss, gev_prob
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import FLOATS, check_count
+from .._core.checks import FLOATS, check_count
 from .._options import MAX_CLASSES, MAX_TERMS
 from ..reference import canonical
 from .base import MulticlassLoss

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _net_init
-from .._checks import check_choice, check_loss, check_net_size
-from .._layout import scalar_count
-from .._operations import NET, SQUASH
+from .._core.checks import check_choice, check_loss, check_net_size
+from .._core.net_layout import scalar_count
+from .._core.shapes import as_rows, class_dim
+from .._ops.operations import NET, SQUASH
 from .._options import NET_LOSSES, Options, accumulator
-from .._shapes import as_rows, class_dim
 from ..functional._rows import row_map, with_result_dtype
 from ..reference import pipeline
 from . import paper_state

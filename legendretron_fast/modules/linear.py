@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _net_init
-from .._checks import check_count
+from .._core.checks import check_count
 from .._head import paper_init
 from .._head.autograd import head_loss, head_topk
 from .._head.checks import autocasting, checked

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .._checks import check_net_size
-from .._layout import scalar_count, unpack
+from .._core.checks import check_net_size
+from .._core.net_layout import scalar_count, unpack
 
 
 def _entry(state: Mapping[str, Tensor], key: str, *shape: int) -> Tensor:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_labels, check_loss, check_options
+from .._core.checks import check_labels, check_loss, check_options
+from .._core.shapes import as_rows
 from .._options import Options
-from .._shapes import as_rows
 from .targets import reduce, target_mass
 
 

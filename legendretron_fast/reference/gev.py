@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_xi
+from .._core.checks import check_choice, check_xi
 from .._options import Options
 from .targets import reduce
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._layout import SCALE_FLOOR, Scalars, unpack
+from .._core.net_layout import SCALE_FLOOR, Scalars, unpack
 
 
 def sp(t: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ It shares no arithmetic with the closed form, so it serves as an oracle, and as 
 import torch
 from torch import Tensor
 
-from .._layout import SCALE_FLOOR, Scalars
+from .._core.net_layout import SCALE_FLOOR, Scalars
 from .net import blocks_of, sp
 
 

@@ -1,0 +1,273 @@
+"""What the Triton kernels compile to. It needs no GPU, and measures no time.
+
+    python bench/gpu/report.py
+
+The real launcher runs on meta tensors, and each of its launches is compiled instead of run, so
+the table shows the specialisations that a GPU would get.
+"""
+
+import argparse
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+os.environ.pop("TRITON_INTERPRET", None)
+sys.path.append(str(Path(__file__).resolve().parents[2]))  # if not installed
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from legendretron_fast._core.net_layout import scalar_count
+from legendretron_fast._ops.backends import _load_triton
+from legendretron_fast._options import HINGES, Options, accumulator
+
+kernels: Any = _load_triton()
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_86": GPUTarget("cuda", 86, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+SHAPES = ["4096x1000", "8192x50257", "8192x131072", "64x131072"]
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+class Case(NamedTuple):
+    operation: str = "loss"
+    options: Options = Options()
+    net: tuple[int, int, int] | None = None  # blocks, width, depth
+    soft: bool = False  # weights, and a probability target with its gradient
+
+
+_NET = (2, 2, 4)
+_CANONICAL = Options("canonical", pinned=True)
+_EXTRAS: dict[str, Any] = {"reduction": "none", "label_smoothing": 0.1, "softcap": 30.0}
+CASES = {
+    "legendretron": Case(options=Options(learn_scale=False), net=_NET),
+    "cross_entropy": Case(),
+    "softmax+": Case(options=Options("softmax+"), net=_NET),
+    "canonical": Case(options=_CANONICAL),
+    "net_canonical": Case(options=_CANONICAL._replace(learn_scale=False), net=_NET),
+    "entmax": Case(options=Options("entmax")),
+    "sparsemax": Case(options=Options("entmax", alpha=2.0)),
+    **{name: Case(options=Options(name)) for name in HINGES},
+    "gev": Case("gev", Options(xi=0.5)),
+    "net_map": Case("net", net=_NET),
+    "canonical_map": Case("squash", _CANONICAL),
+    "entmax_map": Case("squash", Options("entmax", alpha=1.0)),
+    "legendretron_options": Case(options=Options(**_EXTRAS), net=_NET, soft=True),
+    "canonical_options": Case(
+        options=_CANONICAL._replace(objective="fenchel_young", **_EXTRAS), soft=True
+    ),
+    "entmax_options": Case(options=Options("entmax", alpha=1.25, **_EXTRAS), soft=True),
+    "gev_options": Case("gev", Options(reduction="none"), soft=True),
+    "units_32": Case(net=(2, 4, 4)),
+    "units_64": Case(net=(4, 4, 4)),
+    "units_128": Case(net=(4, 8, 4)),
+}
+
+
+def run_step(case: Case, n: int, classes: int, dtype: torch.dtype) -> torch.Tensor:
+    """One forward and backward pass on meta tensors. Returns the logits."""
+
+    def wide(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=accumulator(dtype), device="meta")
+
+    options, rows, scalars = case.options, None, None
+    x = wide(n, classes - (options.loss == "softmax+")).to(dtype)
+    if case.net is not None:
+        blocks, width, depth = case.net
+        options = options._replace(width=width)
+        rows = wide(blocks, width * depth + 1, x.shape[1])
+        scalars = wide(blocks, scalar_count(width, depth))
+    link = wide(2, 2) if options.loss == "canonical" else None
+    weight = wide(classes) if case.soft else None
+    target = wide(n, classes).to(dtype) if case.soft else wide(n).long()
+    operands, needs = {
+        "loss": ((x, target, weight, rows, scalars, link), (1, case.soft, 0, 1, 1, 1)),
+        "net": ((x, rows, scalars), (1, 1, 1)),
+        "squash": ((x, link), (1, 1)),
+        "gev": ((x, torch.empty_like(x), weight, weight), (1, case.soft, 0, 0)),
+    }[case.operation]
+    result, saved = getattr(kernels, f"{case.operation}_forward")(*operands, options, True)
+    backward = getattr(kernels, f"{case.operation}_backward")
+    backward(torch.empty_like(result), saved, *operands, options, needs)
+    return x
+
+
+class _AbsentDevice(NamedTuple):
+    """All that Triton asks of a driver before it compiles."""
+
+    target: GPUTarget
+
+    def get_current_target(self) -> GPUTarget:
+        return self.target
+
+    def get_current_device(self) -> str:
+        return str(self.target)
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+
+def _flatten(values: Any) -> Iterator[Any]:
+    for value in values:
+        yield from _flatten(value) if isinstance(value, tuple) else [value]
+
+
+def _touched(compiled: Any, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+    """The tensors whose pointers the compiled kernel uses."""
+    header, body = compiled.asm["ttir"].split("tt.func", 1)[1].split("\n", 1)
+    names = re.findall(r"(%[\w.]+): !tt\.ptr", header)
+    tensors = [value for value in _flatten(arguments) if isinstance(value, torch.Tensor)]
+    used = set(re.findall(r"%[\w.]+", body))
+    return list({id(t): t for name, t in zip(names, tensors, strict=True) if name in used}.values())
+
+
+def _load_width(ptx: str, reader: Callable[..., Any]) -> int | None:
+    """Bytes in the widest load that comes from the source lines of `reader`."""
+    lines, first = inspect.getsourcelines(reader)
+    # Not by the whole path: Triton's cache may hold the same source from another checkout.
+    name = re.escape(os.path.basename(inspect.getfile(reader)))
+    files = re.findall(rf'\.file\s+(\d+) "[^"]*/kernels/{name}"', ptx)
+    widths, inside, inline = [], False, False
+    for line in ptx.splitlines():
+        if "inline asm" in line:  # within it, line numbers count the assembly's own lines
+            inline = "begin" in line
+        elif not inline and (place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line)):
+            inside = place[1] in files and first <= int(place[2]) < first + len(lines)
+        elif inside and (load := re.search(r"ld\.global\S*?(?:\.v(\d))?\.b(\d+)", line)):
+            widths.append(int(load[1] or 1) * int(load[2]) // 8)
+        elif inside and (copy := re.search(r"cp\.async\.c.*\], (0x\w+)", line)):
+            widths.append(int(copy[1], 16))
+    return max(widths, default=None)
+
+
+def _nvidia_usage(compiled: Any) -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+    ptx = compiled.asm["ptx"]
+    reader = kernels.gev._read if compiled.name.startswith("gev") else kernels.tiles.read_logits
+    return {
+        "registers": int(registers),
+        "spills": int(stack),
+        "load": _load_width(ptx, reader.fn),
+        "tensor_core": len(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
+        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+    }
+
+
+def _amd_usage(compiled: Any) -> dict[str, Any]:
+    code = compiled.asm["amdgcn"]
+    return {
+        "registers": int(re.findall(r"\.vgpr_count:\s+(\d+)", code)[0]),
+        "spills": int(re.findall(r"\.private_segment_fixed_size:\s+(\d+)", code)[0]),
+        "load": None,
+        "tensor_core": code.count("v_mfma"),
+        "atomics": code.count("_atomic_"),
+    }
+
+
+def report(case: str, shape: str, dtype: str, target: str) -> list[dict[str, Any]]:
+    """A record for each launch of one training step."""
+    launches = []
+
+    def compile_only(kernel: Any, programs: int, *arguments: Any, stages: int = 1) -> None:
+        if programs:
+            compiled = kernel.warmup(*arguments, grid=(1,), num_stages=stages)
+            launches.append((compiled, programs, _touched(compiled, arguments)))
+
+    amd = TARGETS[target].backend == "hip"
+    n, classes = map(int, shape.split("x"))
+    triton.runtime.driver.set_active(_AbsentDevice(TARGETS[target]))
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(kernels.runtime, "launch", compile_only))
+        patches.enter_context(mock.patch.object(torch.version, "hip", "rocm" if amd else None))
+        logits = run_step(CASES[case], n, classes, getattr(torch, dtype))
+    return [
+        {
+            **{"case": case, "shape": shape, "dtype": dtype, "target": target},
+            "kernel": compiled.name,
+            "binary": compiled.hash,
+            **(_amd_usage if amd else _nvidia_usage)(compiled),
+            "shared": compiled.metadata.shared,
+            "programs": programs,
+            "passes": sum(tensor.shape == logits.shape for tensor in tensors),
+            "bytes": sum(tensor.nbytes for tensor in tensors),
+        }
+        for compiled, programs, tensors in launches
+    ]
+
+
+_COLUMNS: dict[str, Callable[[dict[str, Any]], object]] = {
+    "Kernel": lambda record: f"`{record['kernel']}`",
+    "Registers": lambda record: record["registers"],
+    "Spills, B": lambda record: record["spills"],
+    "Shared, KB": lambda record: f"{record['shared'] / 1024:.0f}",
+    "Logit load, B": lambda record: record["load"] or "",
+    "Tensor-core instr.": lambda record: record["tensor_core"],
+    "Programs": lambda record: f"{record['programs']:,}",
+    "Moved, MB": lambda record: f"{record['bytes'] / 1e6:,.1f}",
+}
+
+
+def table(steps: dict[str, list[list[dict[str, Any]]]]) -> str:
+    """Markdown, from each shape's report for each target. Cells that differ list the targets'."""
+    lines = [["Shape", *_COLUMNS], ["---"] * (1 + len(_COLUMNS))]
+    for shape, by_target in steps.items():
+        label = " × ".join(f"{int(size):,}" for size in shape.split("x"))
+        for records in zip(*by_target, strict=True):
+            cells = [[str(cell(record)) for record in records] for cell in _COLUMNS.values()]
+            lines.append([label, *[c[0] if len(set(c)) == 1 else " / ".join(c) for c in cells]])
+            label = ""
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _shape(text: str) -> str:
+    if not re.fullmatch(r"[1-9]\d*x[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"expected ROWSxCLASSES, as in 4096x1000; got {text!r}")
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--case", nargs="+", choices=CASES, default=["legendretron"])
+    parser.add_argument("--shape", nargs="+", type=_shape, default=SHAPES, metavar="NxC")
+    parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["bfloat16"])
+    parser.add_argument("--target", nargs="+", choices=TARGETS, default=["sm_80", "sm_90"])
+    parser.add_argument("--tf32", action="store_true", help="as if the user had allowed TF32")
+    parser.add_argument("--json", action="store_true", help="print a JSON line for each launch")
+    args = parser.parse_args()
+    if args.tf32:
+        torch.set_float32_matmul_precision("high")
+    for case in args.case:
+        for dtype in args.dtype:
+            steps = {s: [report(case, s, dtype, t) for t in args.target] for s in args.shape}
+            if args.json:
+                for by_target in steps.values():
+                    print(*[json.dumps(record) for step in by_target for record in step], sep="\n")
+            else:
+                title = f"{case}, {dtype}, {' / '.join(args.target)}, Triton {triton.__version__}"
+                print(f"{title}\n\n{table(steps)}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What every layer shares: checks, shapes, layouts and probes of torch's state."""

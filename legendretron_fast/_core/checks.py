@@ -1,0 +1,283 @@
+"""Argument checks. They read values on the CPU only, so they never wait for a GPU."""
+
+from math import inf
+
+import torch
+from torch import Tensor
+
+from .._options import (
+    BACKENDS,
+    HINGES,
+    LOSSES,
+    MAX_CLASSES,
+    MAX_ROWS,
+    MAX_TERMS,
+    MAX_UNITS,
+    MIN_XI,
+    NET_LOSSES,
+    Options,
+    class_count,
+    holds_fixed_class,
+)
+from .net_layout import scalar_count
+from .shapes import target_error
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_count(name: str, value: int, low: int, high: int) -> None:
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low:,} to {high:,}, got {value:,}")
+
+
+def check_net_size(blocks: int, width: int, depth: int) -> None:
+    check_count("blocks", blocks, 1, MAX_UNITS)
+    check_count("width", width, 2, MAX_UNITS)
+    check_count("depth", depth, 1, MAX_UNITS)
+    if width % 2:
+        raise ValueError(f"width must be even, got {width}")
+    if blocks * width * depth > MAX_UNITS:
+        raise ValueError(
+            f"blocks * width * depth must be at most {MAX_UNITS}, got {blocks} * {width} * {depth}"
+        )
+
+
+def check_options(options: Options) -> None:
+    loss, reduction, ignore_index, smoothing, z_loss, softcap, backend = options[:7]
+    if loss not in LOSSES or reduction not in _REDUCTIONS or backend not in BACKENDS:
+        check_choice("loss", loss, LOSSES)
+        check_choice("reduction", reduction, _REDUCTIONS)
+        check_choice("backend", backend, BACKENDS)
+    if ignore_index != -100:
+        check_count("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+    if smoothing != 0:
+        if not 0 <= smoothing <= 1:
+            raise ValueError(f"label_smoothing must be from 0 to 1, got {smoothing}")
+        if loss in HINGES:
+            raise ValueError(f"label_smoothing has no meaning for a hinge loss, got {smoothing}")
+    if z_loss != 0:
+        if not 0 <= z_loss < inf:
+            raise ValueError(f"z_loss must be finite and at least 0, got {z_loss}")
+        if loss not in NET_LOSSES:
+            raise ValueError(f"z_loss has no meaning for {loss}, which has no log-normaliser")
+    if softcap is not None and not 0 < softcap < inf:
+        raise ValueError(f"softcap must be None, or finite and above 0; got {softcap}")
+    if loss == "canonical":
+        check_choice("objective", options.objective, ("likelihood", "fenchel_young"))
+    elif loss == "entmax" and not 1 <= options.alpha <= 2:
+        raise ValueError(f"alpha must be from 1 to 2, got {options.alpha}")
+
+
+def check_float(name: str, tensor: Tensor, input: Tensor) -> None:
+    """`tensor` is a dense floating-point tensor on the device of `input`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64; got {tensor.dtype}")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
+    if tensor is not input and tensor.device != input.device:
+        raise _device_error(name, tensor, input)
+
+
+def _device_error(name: str, tensor: Tensor, input: Tensor) -> ValueError:
+    return ValueError(
+        f"{name} is on {tensor.device} but input is on {input.device}; move them, and the loss "
+        "module, to one device"
+    )
+
+
+def _check_input(input: Tensor, options: Options) -> tuple[int, int]:
+    check_options(options)
+    check_float("input", input, input)
+    if type(input) is not Tensor and hasattr(input, "device_mesh"):
+        raise TypeError(
+            "input is a DTensor. If its classes are sharded, first call "
+            "legendretron_fast.distributed.shard_classes(loss, mesh) on the loss module; "
+            "otherwise pass input.to_local()"
+        )
+    shape = input.shape
+    if len(shape) != 2:
+        raise ValueError(f"input must have shape (N, C), got {tuple(shape)}")
+    n, logits = shape
+    if not 0 < logits <= MAX_CLASSES:
+        raise ValueError(f"input must have from 1 to {MAX_CLASSES:,} classes, got {logits:,}")
+    if not torch.compiler.is_compiling() and n > MAX_ROWS:  # a guard would bound an exported batch
+        raise ValueError(f"input must have at most {MAX_ROWS:,} rows, got {n:,}")
+    return n, logits
+
+
+def _check_net(
+    input: Tensor, rows: Tensor | None, scalars: Tensor | None, options: Options
+) -> None:
+    if rows is None or scalars is None:
+        raise TypeError("the net needs both rows and scalars, got None")
+    if options.loss not in NET_LOSSES:
+        raise ValueError(f"the net goes with one of {NET_LOSSES}, got loss {options.loss!r}")
+    check_float("the net's rows", rows, input)
+    check_float("the net's scalars", scalars, input)
+    shape, width = rows.shape, options.width
+    if len(shape) != 3 or width < 1 or (shape[1] - 1) % width:
+        raise ValueError(
+            f"rows must have shape (blocks, width * depth + 1, logits) with width {width}, "
+            f"got {tuple(shape)}"
+        )
+    blocks, depth = shape[0], (shape[1] - 1) // width
+    if width % 2 or not 0 < blocks * width * depth <= MAX_UNITS:
+        check_net_size(blocks, width, depth)
+    if shape[2] != input.shape[1]:
+        hint = " (num_classes - 1, under 'softmax+')" if options.loss == "softmax+" else ""
+        raise ValueError(f"input has {input.shape[1]} logits, but the net takes {shape[2]}{hint}")
+    if scalars.shape != (blocks, scalar_count(width, depth)):
+        raise ValueError(
+            f"scalars must have shape {(blocks, scalar_count(width, depth))} for width {width} "
+            f"and depth {depth}, got {tuple(scalars.shape)}"
+        )
+
+
+def _check_link(input: Tensor, link: Tensor | None, options: Options) -> None:
+    if link is None or options.loss != "canonical":
+        raise ValueError(f"a link goes with loss 'canonical' and no other; got {options.loss!r}")
+    check_float("the link", link, input)
+    shape = link.shape
+    if len(shape) != 2 or shape[0] != 2 or not 1 <= shape[1] + int(options.pinned) <= MAX_TERMS:
+        raise ValueError(
+            f"the link must hold 2 rows and from 1 to {MAX_TERMS} terms, got shape {tuple(shape)}"
+        )
+
+
+def check_net(input: Tensor, rows: Tensor, scalars: Tensor, options: Options) -> None:
+    _check_input(input, options)
+    _check_net(input, rows, scalars, options)
+
+
+def check_squash(input: Tensor, link: Tensor | None, options: Options) -> None:
+    _check_input(input, options)
+    check_choice("loss", options.loss, ("canonical", "entmax"))
+    if link is not None or options.loss == "canonical":
+        _check_link(input, link, options)
+
+
+def check_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    rows: Tensor | None,
+    scalars: Tensor | None,
+    link: Tensor | None,
+    options: Options,
+) -> None:
+    n, logits = _check_input(input, options)
+    if rows is not None or scalars is not None:
+        _check_net(input, rows, scalars, options)
+    if link is not None or options.loss == "canonical":
+        _check_link(input, link, options)
+    if not isinstance(target, Tensor):
+        raise TypeError(f"target must be a tensor, got {type(target).__name__}")
+    if target.dtype not in _INTEGERS:
+        _check_probabilities(input, target, options)
+    elif target.shape != (n,):
+        raise target_error(input, target, (n,))
+    elif target.device != input.device:
+        raise _device_error("target", target, input)
+    if weight is not None:
+        check_float("weight", weight, input)
+        if weight.shape != (class_count(logits, options),):
+            raise ValueError(
+                f"weight must have one entry for each of the {class_count(logits, options)} "
+                f"classes, got shape {tuple(weight.shape)}"
+            )
+        if weight.requires_grad:
+            raise ValueError("weight requires a gradient, but class weights get none: detach it")
+
+
+def _check_probabilities(input: Tensor, target: Tensor, options: Options) -> None:
+    if target.dtype not in FLOATS:
+        raise TypeError(f"target must be integer labels or probabilities, got {target.dtype}")
+    check_float("target", target, input)
+    if target.shape != (input.shape[0], input.shape[1] + holds_fixed_class(options)):
+        raise target_error(input, target, (input.shape[0],))
+    if options.loss in HINGES:
+        raise TypeError(f"a hinge loss takes integer labels, got a target of {target.dtype}")
+    if options.ignore_index >= 0:
+        raise ValueError(
+            f"ignore_index={options.ignore_index} has no meaning for probability targets"
+        )
+
+
+def check_xi(xi: float) -> None:
+    if not xi < 1:
+        raise ValueError(
+            f"xi must be below 1, got {xi}: from 1 on the GEV distribution has no mean, so the "
+            "loss of a positive label is infinite"
+        )
+    if xi < MIN_XI:
+        raise ValueError(
+            f"xi must be at least {MIN_XI}, got {xi}: below it the loss loses accuracy"
+        )
+
+
+def check_gev(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    options: Options,
+) -> None:
+    check_options(options)
+    check_xi(options.xi)
+    check_float("input", input, input)
+    check_float("target", target, input)
+    if target.shape != input.shape:
+        raise ValueError(
+            f"target must have the shape of input, {tuple(input.shape)}; got {tuple(target.shape)}"
+        )
+    for name, tensor in (("weight", weight), ("pos_weight", pos_weight)):
+        if tensor is None:
+            continue
+        check_float(name, tensor, input)
+        sizes = zip(reversed(tensor.shape), reversed(input.shape), strict=False)
+        if tensor.dim() > input.dim() or any(own != 1 and own != full for own, full in sizes):
+            raise ValueError(
+                f"{name} must broadcast to the shape of input, {tuple(input.shape)}; "
+                f"got {tuple(tensor.shape)}"
+            )
+        if tensor.requires_grad:
+            raise ValueError(f"{name} requires a gradient, but weights get none: detach it")
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether reading the values neither waits for a GPU nor breaks a trace."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    return tensor.is_cpu and type(tensor) is Tensor
+
+
+def check_positive(link: Tensor) -> None:
+    if readable(link):
+        for term, (weight, rate) in enumerate(zip(*link.tolist(), strict=True)):
+            if not (weight > 0 and rate > 0):
+                raise ValueError(
+                    f"the link's weights and rates must be positive, but term {term} has "
+                    f"{weight} and {rate}"
+                )
+
+
+def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
+    if readable(labels):
+        labels = labels.long()
+        bad = labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]
+        if len(bad):
+            raise IndexError(
+                f"target {int(bad[0])} is out of bounds: labels must be from 0 to {classes - 1}, "
+                f"or ignore_index ({ignore_index})"
+            )

@@ -1,0 +1,1 @@
+"""The fused operations: their operands, their custom ops and their backends."""

@@ -1,0 +1,72 @@
+"""The four fused operations, and how their operands are made fit for a backend."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_gev, check_loss, check_net, check_squash
+from .._options import accumulator
+
+Operands = tuple[Any, ...]
+
+
+class Operation(NamedTuple):
+    name: str
+    signature: str  # the operands, in torch.library's notation
+    check: Callable[..., None]
+    conform: Callable[..., Operands]
+
+
+def _by_row(matrix: Tensor) -> Tensor:
+    return matrix.resolve_neg() if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+def _packed(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if tensor is None or (tensor.dtype is dtype and tensor.is_contiguous()):
+        return tensor
+    return tensor.to(dtype).contiguous()
+
+
+def _conform_loss(input: Tensor, target: Tensor, *parameters: Tensor | None) -> Operands:
+    labels = _by_row(target) if target.is_floating_point() else _packed(target, torch.int64)
+    dtype = accumulator(input.dtype)
+    return _by_row(input), labels, *[_packed(p, dtype) for p in parameters]
+
+
+def _conform_map(input: Tensor, *parameters: Tensor | None) -> Operands:
+    dtype = accumulator(input.dtype)
+    return _by_row(input), *[_packed(p, dtype) for p in parameters]
+
+
+def _cycle(weight: Tensor | None, input: Tensor) -> Tensor | None:
+    """The weights as a vector that repeats along the flattened input."""
+    if weight is None:
+        return None
+    while weight.dim() and weight.shape[0] == 1:
+        weight = weight[0]
+    weight = weight.expand(input.shape[input.dim() - weight.dim() :])
+    return weight.to(accumulator(input.dtype)).contiguous().view(-1)
+
+
+def _conform_gev(input: Tensor, target: Tensor, *weights: Tensor | None) -> Operands:
+    return input.contiguous(), target.contiguous(), *[_cycle(w, input) for w in weights]
+
+
+LOSS = Operation(
+    "loss",
+    "Tensor input, Tensor target, Tensor? weight, Tensor? rows, Tensor? scalars, Tensor? link",
+    check_loss,
+    _conform_loss,
+)
+NET = Operation("net", "Tensor input, Tensor rows, Tensor scalars", check_net, _conform_map)
+SQUASH = Operation("squash", "Tensor input, Tensor? link", check_squash, _conform_map)
+GEV = Operation(
+    "gev",
+    "Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight",
+    check_gev,
+    _conform_gev,
+)
+
+OPERATIONS = (LOSS, NET, SQUASH, GEV)

@@ -1,0 +1,65 @@
+"""The reference code behind the backends' interface."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_labels
+from .._options import Options, accumulator, class_count
+from ..reference import gev, pipeline
+
+_TWINS: dict[str, Callable[..., Tensor]] = {
+    "loss": pipeline.loss,
+    "net": pipeline.net,
+    "squash": pipeline.squash,
+    "gev": gev.twin,
+}
+
+
+def evaluate(operation: str, operands: Sequence[Any], options: Options) -> Tensor:
+    """The operation's result, differentiable to any order, with the kernels' dtypes."""
+    if options.shard is not None:
+        raise NotImplementedError(
+            "class-sharded losses run on the 'cpu' and 'triton' backends only, and have no "
+            "double backward or torch.func transforms"
+        )
+    input = operands[0]
+    dtype = accumulator(input.dtype)
+    wide = [
+        None if t is None else t.to(dtype if t.is_floating_point() else torch.int64)
+        for t in operands
+    ]
+    if operation == "loss" and not operands[1].is_floating_point():
+        check_labels(operands[1], class_count(input.shape[1], options), options.ignore_index)
+    device = input.device.type
+    with nullcontext() if input.is_meta else torch.autocast(device, enabled=False):
+        return _TWINS[operation](*wide, options).to(options.out_dtype or input.dtype)
+
+
+def differentiate(
+    operation: str, grad: Tensor, operands: Sequence[Any], options: Options, needs: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """Gradients of the operands, themselves differentiable when grad mode is on."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep the gradients apart when one operand was computed from another.
+        own = [t.view_as(t) if need else t for t, need in zip(operands, needs, strict=False)]
+        result = evaluate(operation, own, options)
+    wanted = [t for t, need in zip(own, needs, strict=False) if need]
+    grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph))
+    return tuple(next(grads) if need else None for need in needs[: len(operands)])
+
+
+def _forward(operation: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *operands, options, _ = arguments
+    return evaluate(operation, operands, options), operands[0].new_empty(0)
+
+
+loss_forward = partial(_forward, "loss")
+net_forward = partial(_forward, "net")
+squash_forward = partial(_forward, "squash")
+gev_forward = partial(_forward, "gev")

@@ -1,0 +1,1 @@
+"""What the estimator and the commands train with: the loop, named losses and files."""

@@ -1,0 +1,151 @@
+"""LIBSVM and .npz files as people have them."""
+
+import bz2
+import gzip
+import lzma
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from legendretron_fast._train import files
+
+CLEAN = "1 1:0.5 3:-2\n-1 2:1e-3\n7\n1 1:1 2:2 3:3\n"
+X = [[0.5, 0, -2], [0, 0.001, 0], [0, 0, 0], [1, 2, 3]]
+Y = [1, -1, 7, 1]
+FROM_ZERO = "1 0:0.5 2:-2\n-1 1:1e-3\n7\n1 0:1 1:2 2:3\n"
+
+VARIANTS = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.rstrip(),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "two files with marks, joined": "\ufeff" + CLEAN.replace("\n7", "\n\ufeff7"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "blank lines": "\n" + CLEAN.replace("\n", "\n \t\n"),
+    "comments": "# título: 1\n" + CLEAN.replace("\n", " # 4:4\n"),
+    "latin-1 comment": ("# título\n" + CLEAN).encode("latin-1"),
+    "tabs": CLEAN.replace(" ", "\t"),
+    "padding": "  " + CLEAN.replace(" ", "   ").replace("\n", " \n "),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
+    "typographic minus": CLEAN.replace("-", "−"),
+    "plus labels": "+" + CLEAN.replace("\n7", "\n+7"),
+    "float labels": CLEAN.replace("\n7", "\n7.0"),
+    "query ids": CLEAN.replace("1 1:", "1 qid:4 1:"),
+    "from zero": FROM_ZERO,
+    "gzip": gzip.compress(("\ufeff" + CLEAN).encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content=None, arrays=None, **options):
+        path = tmp_path / "rows"
+        if arrays is None:
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        else:
+            with path.open("wb") as file:
+                np.savez(file, **arrays)
+        return files.read(path, **options)
+
+    return read
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_variant_reads_as_the_clean_file(read, name):
+    data = read(VARIANTS[name])
+    assert (data.X.tolist(), data.y.tolist()) == (X, Y)
+    assert data.first_index == (name != "from zero")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("cat 1:1", "the label 'cat' is not a number"),
+        ("1,2 1:1", "the label '1,2' is not a number"),
+        ("0.5 1:1", "the label 0.5 must be a whole number"),
+        ("nan 1:1", "the label nan must be"),
+        ("1:1 2:1", "it has no label"),
+        ("1 0.5 0.25", "'0.5' is not index:value"),
+        ("1 1:1 qid:3", "'qid:3' is not index:value"),
+        ("1 -1:3", "'-1:3' is not index:value"),
+        ("1 99999999999:3", "'99999999999:3' is not index:value with an index from 0 to"),
+        ("1 1:0,5", "the value in '1:0,5' is not a number"),
+        ("1 1:", "the value in '1:' is not a number"),
+        ("1 2:1 1:1", "index 1 follows index 2"),
+        ("1 2:1 2:1", "index 2 follows index 2"),
+        ("1 2:nan", "feature 2 is nan"),
+        ("1 1:1 2:1e999", "feature 2 is inf"),
+    ],
+)
+def test_an_error_names_the_line_and_the_cause(read, line, cause):
+    with pytest.raises(ValueError, match=f"rows, line 7: {cause}"):
+        read(f"# title\r\n\r\n{CLEAN}{line}\n{CLEAN}")
+
+
+@pytest.mark.parametrize("content", ["", "# nothing\n", "1\n2\n"])
+def test_a_file_without_features_is_refused(read, content):
+    with pytest.raises(ValueError, match="has no rows like"):
+        read(content)
+
+
+@pytest.mark.parametrize("name", ["gzip", "bzip2", "xz"])
+def test_a_cut_archive_is_refused(read, name):
+    with pytest.raises(ValueError, match="damaged or cut short"):
+        read(VARIANTS[name][:-9])
+
+
+def test_rows_for_a_model_take_its_width_and_first_index(read):
+    fewer = read("1 1:5\n", features=3, trained_from=1)
+    assert (fewer.X.tolist(), fewer.dropped) == ([[5, 0, 0]], 0)
+    more = read("1 2:5 4:6 9:7\n", features=3, trained_from=1)
+    assert (more.X.tolist(), more.dropped) == ([[0, 5, 0]], 2)
+    assert read("1 1:5\n", features=3, trained_from=0).X.tolist() == [[0, 5, 0]]
+
+
+@pytest.mark.parametrize(("content", "trained_from"), [(FROM_ZERO, 1), (CLEAN, 0)])
+def test_a_file_that_seems_shifted_needs_its_first_index(read, content, trained_from):
+    model = {"features": 3, "trained_from": trained_from}
+    with pytest.raises(ValueError, match=r"line 1: .*--first-index"):
+        read(content, **model)
+    assert read(content, first_index=1 - trained_from, **model).X.tolist() == X
+
+
+def test_index_zero_is_never_dropped(read):
+    with pytest.raises(ValueError, match="line 1: it has index 0, but --first-index is 1"):
+        read(FROM_ZERO, first_index=1)
+
+
+def test_rows_may_have_no_labels(read):
+    data = read("1:4 2:5\n2:6\n")
+    assert (data.X.tolist(), data.y) == ([[4, 5], [0, 6]], None)
+
+
+def test_a_wide_file_stays_sparse(read):
+    data = read("1 1:1\n2 5000000:2\n")
+    assert sparse.issparse(data.X)
+    assert (data.X.shape, data.X[1, 4_999_999]) == ((2, 5_000_000), 2)
+
+
+def test_npz(read):
+    data = read(arrays={"X": X, "y": [["a"], ["b"], ["a"], ["c"]]})
+    assert (data.X.tolist(), data.y.tolist(), data.first_index) == (X, list("abac"), None)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"data": X}, r"must hold arrays X and y, but holds \['data'\]"),
+        ({"X": Y, "y": Y}, "X must be numbers, rows × features"),
+        ({"X": X, "y": Y[1:]}, r"y must have shape \(4,\)"),
+        ({"X": [[1, np.nan, 2]]}, r"X\[0, 1\] is nan"),
+        ({"X": X, "y": np.array(Y, dtype=object)}, "plain numbers or strings"),
+        ({"X": [[1, 2]]}, "has 2 features, but the model has 3"),
+    ],
+)
+def test_a_bad_npz_is_refused(read, arrays, message):
+    with pytest.raises(ValueError, match=message):
+        read(arrays=arrays, features=3)

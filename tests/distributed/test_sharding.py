@@ -1,0 +1,106 @@
+"""Class sharding on real gloo processes, against one process that has all the classes."""
+
+import pytest
+import torch
+from support import LOSSES
+from support import shard_checks as checks
+from support import shard_training as training
+from support.head import CPU
+from support.rank_pool import RankPool
+
+import legendretron_fast as lf
+from legendretron_fast.distributed import shard_classes
+
+SHARDABLE = [name for name in LOSSES if "entmax" not in name and name != "sparsemax"]
+
+
+@pytest.fixture(scope="module")
+def pools():
+    pools = {world: RankPool(world) for world in (2, 3, 4)}
+    yield pools
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(params=[2, 3], ids="{} ranks".format)
+def ranks(request, pools):
+    return pools[request.param]
+
+
+@pytest.mark.parametrize("loss", SHARDABLE)
+def test_dtensor_logits(ranks, loss):
+    ranks.run(checks.dtensor_logits, loss, CPU)
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "softmax+", "net_canonical"])
+def test_triton_kernels(pools, loss):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("these ranks hold CPU tensors, which need Triton's interpreter")
+    pools[2].run(checks.dtensor_logits, loss, CPU._replace(name="triton"))
+
+
+@pytest.mark.parametrize("case", ["all options", "masked shard", "probabilities"])
+@pytest.mark.parametrize("loss", SHARDABLE)
+def test_uneven_local_shards(ranks, loss, case):
+    ranks.run(checks.local_logits, loss, case)
+
+
+def test_other_shapes_and_dtypes(ranks):
+    ranks.run(checks.other_shapes_and_dtypes)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("loss", ["cross_entropy", "softmax+", "net_canonical", "canonical"])
+def test_linear_head_with_dtensors(ranks, loss, reduction):
+    ranks.run(checks.dtensor_head, loss, reduction)
+
+
+def test_linear_head_with_local_shards(ranks):
+    ranks.run(checks.local_head)
+
+
+@pytest.mark.parametrize("through_head", [False, True])
+def test_paper_init(ranks, through_head):
+    ranks.run(checks.paper_init, through_head)
+
+
+def test_parameters_come_from_the_first_rank(ranks):
+    ranks.run(checks.parameters_come_from_the_first_rank)
+
+
+@pytest.mark.parametrize(
+    ("loss", "floats_a_row"), [("cross_entropy", 16), ("canonical", 32), ("legendretron", 64)]
+)
+def test_traffic_does_not_grow_with_the_classes(ranks, loss, floats_a_row):
+    ranks.run(checks.traffic_does_not_grow_with_the_classes, loss, floats_a_row)
+
+
+def test_disagreements_raise_on_every_rank(ranks):
+    ranks.run(checks.disagreements_raise_on_every_rank)
+
+
+def test_misuse_is_explained(pools):
+    pools[2].run(checks.misuse_is_explained)
+    with pytest.raises(RuntimeError, match="init_process_group before shard_classes"):
+        shard_classes(lf.CrossEntropyLoss())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_fsdp2_on_a_grid_then_resuming_at_other_world_sizes(pools, tmp_path):
+    pools[4].run(training.fsdp2_trains_and_saves, tmp_path)
+    pools[3].run(training.training_resumes, tmp_path)
+    training.training_resumes(tmp_path)
+
+
+def test_fsdp2_without_class_sharding(pools):
+    pools[2].run(training.fsdp2_without_class_sharding)
+
+
+def test_ddp_on_a_grid(pools):
+    pools[4].run(training.ddp_with_local_shards)
+
+
+def test_local_shards_load_at_another_world_size(pools, tmp_path):
+    pools[2].run(training.local_shards_save, tmp_path)
+    pools[3].run(training.local_shards_load, tmp_path)

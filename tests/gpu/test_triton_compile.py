@@ -1,0 +1,106 @@
+"""The Triton kernels compile without a GPU, and the default step meets its static targets."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+BENCH = Path(__file__).parents[2] / "bench"
+NVIDIA = ["sm_80", "sm_90"]
+ALIGNED, FEW_ROWS, ODD, SMALL = "8192x131072", "64x131072", "8192x50257", "4096x1000"
+SHARED_LIMIT = 99 * 1024
+# With the default step, these reach every kernel and every loss's functions.
+OTHERS = (
+    *("cross_entropy", "canonical", "canonical_map", "canonical_options", "entmax_map"),
+    *("entmax_options", "crammer_singer", "lee_lin_wahba", "gev", "net_map"),
+)
+# These reach the remaining branches of those functions.
+BRANCHES = (
+    *("softmax+", "net_canonical", "legendretron_options", "entmax", "sparsemax"),
+    *("weston_watkins", "gev_options"),
+)
+
+
+@functools.cache
+def report(target, cases=("legendretron",), shapes=(ALIGNED, FEW_ROWS, ODD)):
+    """Launches by case and shape. This process may be interpreting, so another compiles."""
+    command = [sys.executable, BENCH / "gpu" / "report.py", "--json", "--target", target]
+    done = subprocess.run(
+        [*command, "--case", *cases, "--shape", *shapes], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    steps = {}
+    for launch in map(json.loads, done.stdout.splitlines()):
+        steps.setdefault((launch["case"], launch["shape"]), []).append(launch)
+    assert len(steps) == len(cases) * len(shapes)
+    return steps
+
+
+def default_step(target, shape):
+    return report(target)["legendretron", shape]
+
+
+def over_logits(step):
+    launches = [launch for launch in step if launch["passes"]]
+    assert [launch["kernel"] for launch in launches] == ["project", "sweep", "backward"]
+    return launches
+
+
+@pytest.mark.parametrize("shape", [ALIGNED, ODD])
+@pytest.mark.parametrize("target", NVIDIA)
+class TestDefaultStep:
+    def test_six_launches_and_four_passes(self, target, shape):
+        step = default_step(target, shape)
+        assert len(step) <= 6
+        assert sum(launch["passes"] for launch in step) == 4
+
+    def test_no_spills_or_atomics_and_shared_memory_fits(self, target, shape):
+        for launch in default_step(target, shape):
+            assert launch["spills"] == launch["atomics"] == 0, launch
+            assert launch["shared"] <= SHARED_LIMIT, launch
+
+    def test_products_use_tensor_cores(self, target, shape):
+        assert all(launch["tensor_core"] for launch in over_logits(default_step(target, shape)))
+
+    def test_load_width(self, target, shape):
+        widths = {launch["load"] for launch in over_logits(default_step(target, shape))}
+        assert widths == {16 if shape == ALIGNED else 2}
+
+
+@pytest.mark.parametrize("target", NVIDIA)
+def test_few_rows_fill_the_card_with_the_same_binaries(target):
+    few, many = default_step(target, FEW_ROWS), default_step(target, ALIGNED)
+    assert all(launch["programs"] >= 132 for launch in over_logits(few))
+    assert [launch["binary"] for launch in few] == [launch["binary"] for launch in many]
+
+
+@pytest.mark.parametrize(
+    ("target", "cases"),
+    [("sm_80", OTHERS), ("sm_90", OTHERS), ("sm_90", BRANCHES)],
+    ids=["sm_80", "sm_90", "sm_90-branches"],
+)
+def test_the_other_losses_and_maps_compile(target, cases):
+    for (case, _), step in report(target, cases, (SMALL,)).items():
+        width = 2 if case == "softmax+" else 16  # its rows have 999 logits
+        assert {launch["load"] for launch in step} - {None} == {width}, step
+        assert all(launch["shared"] <= SHARED_LIMIT and not launch["atomics"] for launch in step)
+
+
+@pytest.mark.parametrize(("target", "shared"), [("sm_100", SHARED_LIMIT), ("gfx942", 64 * 1024)])
+def test_the_default_step_compiles_for_other_cards(target, shared):
+    (step,) = report(target, shapes=(SMALL,)).values()
+    assert all(launch["tensor_core"] for launch in over_logits(step))
+    assert all(launch["shared"] <= shared for launch in step)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_gpu_run_says_that_it_needs_a_gpu():
+    done = subprocess.run([sys.executable, BENCH / "gpu_run.py"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "needs a GPU" in done.stderr and "Traceback" not in done.stderr

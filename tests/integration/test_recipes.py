@@ -1,0 +1,77 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import recipes
+from support.rank_pool import RankPool
+
+import legendretron_fast as lf
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    pool = RankPool(2)
+    yield pool
+    pool.close()
+
+
+def assert_trained(names, before):
+    criterion = names["criterion"]
+    assert criterion(names["model"](names["x"]), names["y"]) < before - 0.5
+    assert (criterion.scalars[:, 1] != 1).all()
+
+
+def test_every_recipe_has_a_test():
+    assert len(recipes.BLOCKS) == 6
+
+
+def test_plain_loop():
+    names, before = recipes.run("Plain loop")
+    assert_trained(names, before)
+    restored = lf.LegendreTronLoss(100, device=names["device"])
+    restored.load_state_dict(torch.load("checkpoint.pt", weights_only=True)["loss"])
+    assert torch.equal(restored.predict(names["model"](names["x"])), names["predictions"])
+
+
+def test_amp_with_compile():
+    assert_trained(*recipes.run("AMP with compile"))
+
+
+def test_ddp(two_ranks):
+    two_ranks.run(recipes.check_ddp_recipe)
+
+
+@pytest.mark.parametrize("init", ["identity", "paper"])
+def test_ddp_equals_one_process(init, two_ranks):
+    two_ranks.run(recipes.check_ddp_equals_one_process, init)
+
+
+def test_trainer():
+    names, before = recipes.run("Hugging Face Trainer")
+    assert_trained(names, before)
+    expected = names["criterion"].predict(names["model"](names["x"]))
+    assert names["predictions"].tolist() == expected.tolist()
+    saved = load_file("run/checkpoint-96/model.safetensors")
+    assert torch.equal(saved["criterion.rows"], names["criterion"].rows.cpu())
+    assert "criterion._extra_state" in saved
+
+
+def test_export():
+    names, _ = recipes.run("Export for inference")
+    expected = names["criterion"].prob(names["model"](names["x"][:5]))
+    torch.testing.assert_close(names["probabilities"], expected)
+    assert not any("legendretron" in str(node.target) for node in names["program"].graph.nodes)
+
+
+def test_the_readmes_swap():
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    names = {"model": torch.nn.Linear(8, 1000), "x": torch.randn(4, 8), "y": torch.arange(4)}
+    exec(re.search(r"```python\n(.*?)```", readme, re.S)[1], names)
+    assert names["criterion"].rows.grad.any()

@@ -1,0 +1,198 @@
+"""The learned modules: their starts, their stored state and their warning."""
+
+import copy
+import io
+import pickle
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Backend, assert_close, batch, evaluate, make
+
+import legendretron_fast as lf
+from legendretron_fast._core.net_layout import unpack
+from legendretron_fast.reference.net import blocks_of, sp
+
+CPU = Backend("auto", "cpu")
+LEARNED = ["legendretron", "softmax+", "net_canonical", "canonical"]
+
+
+@pytest.mark.parametrize("classes", [2, 3, 26, 1000, 50_257])
+@pytest.mark.parametrize("confidence", [0, 12])
+def test_a_fresh_loss_is_within_one_percent_of_cross_entropy(classes, confidence):
+    y = torch.randint(classes, (32,))
+    x = 2 * torch.randn(32, classes) + confidence * F.one_hot(y, classes) - 80
+    criterion = lf.LegendreTronLoss(classes)
+    assert criterion(x, y).item() == pytest.approx(F.cross_entropy(x, y).item(), rel=0.01)
+    assert evaluate(criterion, x, y)["rows"].abs().amax(-1).min() > 0
+
+
+def test_a_constant_added_to_a_row_changes_nothing():
+    criterion = make("legendretron", 12, CPU, torch.float64, learn_scale=True)
+    x, y = batch(criterion, 5, 12, CPU, torch.float64)
+    assert_close(
+        evaluate(criterion, x + 9 * torch.randn(5, 1), y), evaluate(criterion, x, y), 1e-12
+    )
+
+
+def test_the_scale_is_learned_only_on_request():
+    x, y = torch.randn(8, 5), torch.randint(5, (8,))
+    for options, learned in [({}, False), ({"learn_scale": True}, True), ({"init": "paper"}, True)]:
+        assert evaluate(lf.LegendreTronLoss(5, **options), x, y)["scalars"][:, 0].any() == learned
+    criterion = lf.LegendreTronLoss(5)
+    before = criterion(x, y)
+    criterion.scalars.data[:, 0] = 0  # as weight decay would leave it
+    assert criterion(x, y) == before
+
+
+def test_the_paper_start_standardises_the_first_training_batch():
+    criterion = lf.LegendreTronLoss(9, init="paper", dtype=torch.float64)
+    x, y = batch(criterion, 50, 9, CPU, torch.float64)
+    start = criterion.scalars.detach().clone()
+    criterion.eval()(x, y)
+    criterion.train().predict(x)
+    with torch.no_grad():
+        criterion(x, y)
+    assert torch.equal(criterion.scalars, start)
+
+    criterion(torch.cat([x, x * torch.nan]), torch.cat([y, y * 0 - 100]))
+    units, _, raw = blocks_of(criterion.rows, criterion.scalars, 2, True)[0]
+    hidden = sp(x @ units[0].T + raw.bias[0])
+    linked = (hidden @ sp(raw.link_weight[0, 0]) + raw.link_bias[0]) / 2 + x @ units[1, 0]
+    normed = (linked + raw.bias[1, 0] + raw.shift[0]) * raw.log_scale[0].exp()
+    assert normed.mean().item() == pytest.approx(0, abs=1e-12)
+    assert normed.std(correction=0).item() == pytest.approx(1, abs=1e-5)
+    for block in criterion.scalars:
+        assert unpack(block, 2, 4).log_scale.all() and unpack(block, 2, 4).out_log_scale
+
+    reloaded = lf.LegendreTronLoss(9, init="paper", dtype=torch.float64)
+    reloaded.load_state_dict(criterion.state_dict())
+    done = criterion.scalars.detach().clone()
+    for module in (criterion, reloaded, copy.deepcopy(criterion)):
+        module(5 * x, y)
+        assert torch.equal(module.scalars, done)
+
+
+@pytest.mark.parametrize("copies", [1, 6])
+def test_the_paper_start_on_rows_without_spread(copies):
+    criterion = lf.LegendreTronLoss(9, init="paper")
+    criterion(torch.randn(1, 9).expand(copies, 9), torch.zeros(copies, dtype=torch.long))
+    for block in criterion.scalars:
+        assert not unpack(block, 2, 4).log_scale.any() and not unpack(block, 2, 4).out_log_scale
+
+
+def test_the_paper_start_waits_for_rows_that_count():
+    criterion = lf.LegendreTronLoss(9, init="paper")
+    x, y = torch.randn(8, 9), torch.randint(9, (8,))
+    criterion(x[:0], y[:0])
+    criterion(x, y * 0 - 100)
+    criterion(x * torch.nan, y)
+    with pytest.raises(RuntimeError, match="cannot start inside"):
+        torch.func.grad(criterion)(x, y)
+    criterion(x, y)
+    assert unpack(criterion.scalars[0], 2, 4).log_scale.all()
+
+
+def through_a_file(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+@pytest.mark.parametrize("loss", LEARNED)
+def test_copies_and_state_dicts(loss):
+    criterion = make(loss, 7, CPU, weight=torch.rand(7))
+    x, y = batch(criterion, 5, 7, CPU)
+    fresh = make(loss, 7, CPU, weight=torch.ones(7))
+    fresh.load_state_dict(through_a_file(criterion.state_dict(), weights_only=True))
+    whole = through_a_file(criterion, weights_only=False)
+    for other in (fresh, whole, copy.deepcopy(criterion), pickle.loads(pickle.dumps(criterion))):
+        assert (
+            other.rows is not criterion.rows
+            if hasattr(other, "rows")
+            else other.link is not criterion.link
+        )
+        assert_close(evaluate(other, x, y), evaluate(criterion, x, y), 0)
+
+
+def test_stored_version_1():
+    stored = torch.load(Path(__file__).parents[1] / "fixtures" / "losses_v1.pt", weights_only=True)
+    assert len(stored) == 4
+    for record in stored:
+        criterion = getattr(lf, record["class"])(5, **record["options"])
+        criterion.load_state_dict(record["state"])
+        torch.testing.assert_close(criterion.log_prob(record["logits"]), record["log_prob"])
+        assert torch.equal(criterion.state_dict()["_extra_state"], record["state"]["_extra_state"])
+
+
+def test_a_state_of_another_loss_or_version_is_refused_whole():
+    state = lf.LegendreTronLoss(6, squash="softmax+").state_dict()
+    criterion = lf.LegendreTronLoss(5)  # parameters of the same shapes
+    before = criterion.rows.detach().clone()
+    with pytest.raises(RuntimeError, match=r"'num_classes': 6.*'num_classes': 5"):
+        criterion.load_state_dict(state)
+    state["_extra_state"][0] = 2
+    with pytest.raises(RuntimeError, match="format version 2"):
+        criterion.load_state_dict(state)
+    assert torch.equal(criterion.rows, before)
+
+
+def test_cross_entropy_shares_torchs_state_and_arguments():
+    theirs, ours = torch.nn.CrossEntropyLoss(torch.rand(4)), lf.CrossEntropyLoss(torch.ones(4))
+    ours.load_state_dict(theirs.state_dict())
+    assert list(ours.state_dict()) == ["weight"] and torch.equal(ours.weight, theirs.weight)
+    with pytest.warns(UserWarning, match="size_average"):
+        assert lf.CrossEntropyLoss(None, False).reduction == "sum"
+
+
+@pytest.mark.parametrize("build", [lf.LegendreTronLoss, lf.CanonicalLinkLoss])
+def test_meta_construction_and_to(build):
+    with torch.device("meta"):
+        criterion = build(6)
+        assert criterion(torch.empty(3, 6), torch.empty(3, dtype=torch.long)).is_meta
+    criterion.to_empty(device="cpu")
+    torch.manual_seed(1)
+    criterion.reset_parameters()
+    torch.manual_seed(1)
+    x, y = torch.ones(3, 6).cumsum(1), torch.arange(3)
+    expected = build(6)(x, y)
+    assert criterion(x, y) == expected
+    for dtype in (torch.float64, torch.bfloat16):
+        results = evaluate(criterion.to(dtype), x.to(dtype), y)
+        assert {value.dtype for value in results.values()} == {dtype}
+        assert results["loss"].item() == pytest.approx(expected.item(), rel=0.01)
+
+
+def train(criterion, include, steps=12, accumulate=1, lr=0.01):
+    model = torch.nn.Linear(3, 6)
+    optimizer = torch.optim.SGD(
+        [*model.parameters(), *(criterion.parameters() if include else [])], lr
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(steps):
+            for _ in range(accumulate):
+                criterion(model(torch.randn(4, 3)), torch.randint(6, (4,))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return [str(w.message) for w in caught if "optimiser" in str(w.message)]
+
+
+@pytest.mark.parametrize("build", [lf.LegendreTronLoss, lf.CanonicalLinkLoss])
+def test_forgotten_parameters_warn_once(build):
+    criterion = build(6)
+    (message,) = train(criterion, include=False, steps=30)
+    assert "*criterion.parameters()" in message
+    assert not any(p._post_accumulate_grad_hooks for p in criterion.parameters())
+    assert not train(criterion.double().float(), include=False)
+    assert len(train(copy.deepcopy(build(6)), include=False)) == 1
+    assert len(train(torch.compile(build(6), backend="aot_eager"), include=False)) == 1
+
+
+def test_no_false_warning():
+    assert not train(lf.LegendreTronLoss(6), include=True)
+    assert not train(lf.LegendreTronLoss(6), include=True, steps=7, accumulate=40)
+    assert not train(lf.LegendreTronLoss(6), include=True, lr=0.0)
+    assert not train(lf.LegendreTronLoss(6).requires_grad_(False), include=False)

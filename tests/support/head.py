@@ -1,0 +1,56 @@
+"""Helpers that the tests of the linear head and of class sharding share."""
+
+import torch
+import torch.nn.functional as F
+
+from legendretron_fast import margin
+from support import LOSSES, Backend, scramble
+
+CPU = Backend("cpu", "cpu")
+HEAD_LOSSES = {
+    **{name: LOSSES[name] for name in LOSSES if name != "entmax1.25"},
+    "weston_watkins": lambda classes, **options: margin.WestonWatkinsLoss(**options),
+    "crammer_singer": lambda classes, **options: margin.CrammerSingerLoss(**options),
+    "lee_lin_wahba": lambda classes, **options: margin.LeeLinWahbaLoss(**options),
+}
+
+
+class Unfused(torch.nn.Module):
+    """What `LinearLoss` must equal."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, features, weight, target, bias=None):
+        logits = F.linear(features, weight, bias)
+        batch = logits.shape[:-1]
+        target = target.reshape(batch.numel(), *target.shape[len(batch) :])
+        loss = self.loss(logits.reshape(-1, logits.shape[-1]), target)
+        return loss.view(batch) if self.loss.reduction == "none" else loss
+
+
+def make_loss(loss, classes, backend, dtype=torch.float64, **options):
+    criterion = HEAD_LOSSES[loss](classes, backend=backend.name, **options)
+    return scramble(criterion.to(backend.device, dtype))
+
+
+def head_batch(criterion, batch, classes, backend, dtype=torch.float64, width=6):
+    """The head's tensors by name, which give peaked logits, and labels."""
+    logits = classes - (getattr(criterion, "squash", None) == "softmax+")
+    shapes = {"features": (*batch, width), "weight": (logits, width), "bias": (logits,)}
+    tensors = {name: torch.randn(shape).to(backend.device, dtype) for name, shape in shapes.items()}
+    return tensors, torch.randint(classes, batch, device="cpu").to(backend.device)
+
+
+def head_results(head, tensors, y, upstream=None):
+    """The loss and all its gradients, by name."""
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
+    if y.is_floating_point():
+        leaves["target"] = y.detach().requires_grad_()
+    loss = head(**{"target": y, **leaves})
+    leaves |= dict(head.loss.named_parameters())
+    upstream = torch.ones_like(loss) if upstream is None else upstream.to(loss)
+    with torch.autocast(loss.device.type, enabled=False):
+        grads = torch.autograd.grad(loss, list(leaves.values()), upstream)
+    return {"loss": loss.detach(), **dict(zip(leaves, grads, strict=True))}

@@ -1,0 +1,111 @@
+"""The classifier's file format."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from legendretron_fast._train import named_losses
+from legendretron_fast.estimators import LegendreTronClassifier
+
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "classifier-v1.npz"
+X = np.random.default_rng(0).normal(size=(40, 3))
+
+
+def fitted(loss="legendretron", X=X, y=None, **settings):
+    y = np.arange(len(X)) % (2 if loss == "gev" else 3) * 5 if y is None else y
+    return LegendreTronClassifier(loss, epochs=3, learning_rate=0.2, **settings).fit(X, y)
+
+
+def edited(tmp_path, header=(), **changes):
+    with np.load(VERSION_1) as archive:
+        arrays = {**archive, **changes}
+    arrays["header"] = json.dumps({**json.loads(arrays["header"].item()), **dict(header)})
+    np.savez(tmp_path / "edited.npz", **{k: v for k, v in arrays.items() if v is not None})
+    return tmp_path / "edited.npz"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"loss": loss} for loss in named_losses.NAMES),
+        {"recipe": "paper"},
+        {"loss": "cross_entropy", "recipe": "paper"},
+        {"loss": "gev", "loss_options": {"xi": -0.5}},
+        {"loss_options": {"blocks": 1, "width": 4}, "early_stopping": True},
+        {"class_weight": {5: 2.0}, "batch_size": np.int64(7), "dtype": "float32"},
+    ],
+    ids=str,
+)
+def test_a_loaded_model_is_the_saved_one(tmp_path, settings):
+    model = fitted(**settings)
+    model.save(tmp_path / "model")
+    loaded = LegendreTronClassifier.load(tmp_path / "model")
+    assert loaded.get_params() == model.get_params()
+    assert loaded.loss_curve_ == model.loss_curve_
+    np.testing.assert_array_equal(loaded.decision_function(X), model.decision_function(X))
+    np.testing.assert_array_equal(loaded.predict(X), model.predict(X))
+    if hasattr(model, "predict_proba"):
+        np.testing.assert_array_equal(loaded.predict_proba(X), model.predict_proba(X))
+
+
+def test_column_names_and_text_labels_survive(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(X, columns=["a", "b", "ç"])
+    model = fitted(X=frame, y=pandas.Series(["no", "sí"] * 20))
+    model.save(tmp_path / "model")
+    loaded = LegendreTronClassifier.load(tmp_path / "model")
+    assert loaded.feature_names_in_.tolist() == ["a", "b", "ç"]
+    assert loaded.predict(frame).tolist() == model.predict(frame).tolist()
+
+
+def test_version_1_still_predicts_what_it_did():
+    model = LegendreTronClassifier.load(VERSION_1)
+    rows = [[1.0, -0.5, 0.25], [-2.0, 0.0, 1.0]]
+    expected = [
+        [0.3653107456, 0.1568356431, 0.4778536113],
+        [0.08223033, 0.1278625893, 0.7899070806],
+    ]
+    np.testing.assert_allclose(model.predict_proba(rows), expected, atol=1e-9)
+    assert model.classes_.tolist() == [0, 5, 10]
+
+
+def test_a_later_version_asks_for_an_upgrade(tmp_path):
+    with pytest.raises(ValueError, match=r"format version 2, .* upgrade"):
+        LegendreTronClassifier.load(edited(tmp_path, header={"version": 2}))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"coef": None}, {"loss.rows": None}, {"coef": np.zeros((4, 3))}, {"classes": np.arange(4)}],
+    ids=["no coef", "no net", "wrong coef", "wrong classes"],
+)
+def test_an_inconsistent_file_is_refused(tmp_path, changes):
+    with pytest.raises(ValueError, match="not a saved model, or is damaged"):
+        LegendreTronClassifier.load(edited(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("length", [0, 3, 500, -30])
+def test_a_cut_file_is_refused(tmp_path, length):
+    (tmp_path / "cut").write_bytes(VERSION_1.read_bytes()[:length])
+    with pytest.raises(ValueError, match="not a saved model, or is damaged"):
+        LegendreTronClassifier.load(tmp_path / "cut")
+
+
+def test_pickled_objects_are_not_loaded(tmp_path):
+    path = edited(tmp_path, classes=np.array([0, 5, 10], dtype=object))
+    with pytest.raises(ValueError, match="allow_pickle=False"):
+        LegendreTronClassifier.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def fill_the_disk(file, **arrays):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    (tmp_path / "model").write_bytes(b"old")
+    monkeypatch.setattr(np, "savez", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        fitted().save(tmp_path / "model")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
