@@ -1,0 +1,107 @@
+"""What users stored with release 0.1.0 opens whole, and what they wrote against it still runs."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from write_fixtures import fresh_modules, pesg_step, results, schemas, signatures
+
+import legendretron_fast as lf
+
+FOLDER = Path(__file__).parents[1] / "fixtures" / "0.1.0"
+EXPECTED = torch.load(FOLDER / "results.pt", weights_only=True)
+MODULES = [name for name in EXPECTED if name != "pesg"]
+
+
+def stored(name, **options):
+    return torch.load(FOLDER / name, **options)
+
+
+def assert_same(found, expected):
+    """Another instruction set rounds otherwise. A module may have gained methods."""
+    torch.testing.assert_close(
+        {key: found[key] for key in expected}, expected, rtol=1e-4, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_pickled_module(name):
+    module = stored("modules.pt", weights_only=False)[name]
+    fresh = fresh_modules()[name]
+    assert type(module) is type(fresh) and repr(module) == repr(fresh)
+    fresh.load_state_dict(module.state_dict())
+    assert_same(results(name, module), EXPECTED[name])
+    assert_same(results(name, fresh), EXPECTED[name])
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("name", MODULES)
+def test_a_state_dict(name, assign):
+    module = fresh_modules()[name]
+    module.load_state_dict(stored("state_dicts.pt", weights_only=True)[name], assign=assign)
+    assert_same(results(name, module), EXPECTED[name])
+
+
+def test_a_pickled_optimiser():
+    found = pesg_step(*stored("pesg.pt", weights_only=False))
+    torch.testing.assert_close(found, EXPECTED["pesg"])
+
+
+def test_an_optimisers_state_dict():
+    optimiser_state, criterion_state, bias = stored("pesg_state_dicts.pt", weights_only=True)
+    criterion, bias = lf.AUCMarginLoss(), torch.nn.Parameter(bias)
+    optimiser = lf.margin.PESG([bias], criterion)
+    criterion.load_state_dict(criterion_state)
+    optimiser.load_state_dict(optimiser_state)
+    torch.testing.assert_close(pesg_step(optimiser, criterion, bias), EXPECTED["pesg"])
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+def test_pickled_and_saved_estimators():
+    old = pickle.loads((FOLDER / "estimators.pickle").read_bytes())
+    saved = lf.estimators.LegendreTronClassifier.load(FOLDER / "classifier.npz")
+    for classifier in old["classifier"], saved:
+        np.testing.assert_allclose(classifier.predict_proba(old["X"]), old["proba"], rtol=1e-9)
+        assert list(classifier.classes_) == ["a", "b", "c"]
+        assert classifier.get_params()["epochs"] == 3
+    np.testing.assert_allclose(old["svc"].decision_function(old["X"]), old["scores"], rtol=1e-9)
+    assert old["svc"].get_params()["random_state"] == 0
+
+
+def test_an_exported_program_that_holds_the_custom_op():
+    program = torch.export.load(FOLDER / "exported.pt2")
+    assert torch.ops.legendretron_fast.loss.default in [node.target for node in program.graph.nodes]
+    assert_same(results("rows", program.module()), stored("exported_results.pt", weights_only=True))
+
+
+def test_the_custom_ops_keep_their_schemas():
+    assert schemas() == json.loads((FOLDER / "schemas.json").read_text())
+
+
+def accepts_every_call(new, old):
+    """Whether the parameters `new` are `old` and optional ones, with none moved from its place."""
+    by_position = [p for p in old if p[1] != "KEYWORD_ONLY"]
+    added = [p for p in new if p not in old]
+    return (
+        new[: len(by_position)] == by_position
+        and all(p in new for p in old)
+        and all(len(p) == 3 or p[1].startswith("VAR_") for p in added)
+    )
+
+
+def test_the_rule_for_signatures():
+    a, b = ["a", "POSITIONAL_OR_KEYWORD"], ["b", "POSITIONAL_OR_KEYWORD", "1"]
+    c = ["c", "KEYWORD_ONLY", "None"]
+    assert accepts_every_call([a, b, c], [a, c]) and accepts_every_call([a, b, c], [a, b])
+    for broken in [a], [b, a], [a, [*b[:2], "2"]], [a, b, c[:2]], [a, ["b", *c[1:]]]:
+        assert not accepts_every_call(broken, [a, b])
+
+
+def test_signatures_only_gain_optional_parameters():
+    new, old = signatures(), json.loads((FOLDER / "signatures.json").read_text())
+    assert not old.keys() - new.keys()
+    changed = {n: new[n] for n in old if old[n] and not accepts_every_call(new[n] or [], old[n])}
+    assert not changed

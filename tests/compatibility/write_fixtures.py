@@ -1,0 +1,188 @@
+"""Store what a release lets its users store, and list what it lets them call.
+
+    python tests/compatibility/write_fixtures.py FOLDER [PART ...]
+
+Run it once for each release, with that release installed, into tests/fixtures/VERSION. Write the
+part "exported" under the oldest torch that is supported: a newer one reads its files, but not the
+reverse. The tests import the ways of calling and describing things from here.
+"""
+
+import functools
+import importlib
+import inspect
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import legendretron_fast as lf
+
+CLASSES = 5
+NAMESPACES = "", ".autograd", ".distributed", ".estimators", ".functional", ".margin", ".reference"
+OPS = [name + way for name in ("loss", "net", "squash", "gev") for way in ("", "_backward")]
+
+
+def fresh_modules():
+    """Every public module, by a name whose first word says what it is called with."""
+    weight = torch.linspace(0.5, 1.5, CLASSES)
+    options = {"weight": weight, "ignore_index": 3, "reduction": "sum", "softcap": 9.0}
+    small = {"blocks": 1, "depth": 2}
+    # No entropy, but a function of torch's, so that the pickle names nothing of this file.
+    norm = functools.partial(torch.norm, dim=-1)
+    return {
+        "rows cross-entropy": lf.CrossEntropyLoss(label_smoothing=0.1, z_loss=0.01, **options),
+        "rows net": lf.LegendreTronLoss(CLASSES),
+        "rows net with options": lf.LegendreTronLoss(CLASSES, learn_scale=True, **small, **options),
+        "rows net canonical": lf.LegendreTronLoss(CLASSES, squash="canonical", terms=4, **small),
+        "rows paper started": lf.LegendreTronLoss(CLASSES + 1, squash="softmax+", init="paper"),
+        "rows paper pending": lf.LegendreTronLoss(CLASSES, init="paper"),
+        "rows canonical": lf.CanonicalLinkLoss(CLASSES, objective="fenchel_young"),
+        "rows entmax": lf.EntmaxLoss(1.25),
+        "rows sparsemax": lf.SparsemaxLoss(),
+        "rows weston-watkins": lf.WestonWatkinsLoss(**options),
+        "rows crammer-singer": lf.CrammerSingerLoss(),
+        "rows lee-lin-wahba": lf.LeeLinWahbaLoss(),
+        "rows fenchel-young": lf.reference.FenchelYoungLoss(torch.nn.Softmax(-1), norm),
+        "head net": lf.LinearLoss(lf.LegendreTronLoss(CLASSES, **small), chunk_rows=4),
+        "labels gev": lf.GEVLoss(0.25, pos_weight=weight),
+        "scores auc margin": lf.AUCMarginLoss(0.8, positive_rate=0.4),
+        "scores pairwise": lf.PairwiseAUCLoss(0.5, surrogate="cubed_hinge"),
+        "pairs comparison": lf.ComparisonLoss(0.7),
+    }
+
+
+def arguments(name):
+    x = 3 * torch.arange(8.0 * CLASSES).mul(1.7).sin().view(8, CLASSES)
+    y = torch.tensor([0, 1, 2, 3, 4, 0, 2, 1])
+    return {
+        "rows": (x, y),
+        "head": (x, x[:CLASSES].T / 3, y, x[-1] / 3),
+        "labels": (x, (x.flip(0) > 0).float()),
+        "scores": (x[:, 0].sigmoid(), y % 2),
+        "pairs": (x[:, 0], x[:, 1], y % 3 - 1),
+    }[name.split()[0]]
+
+
+def results(name, module):
+    """A training step's loss and gradients, and then the predictions."""
+    first, *rest = arguments(name)
+    leaves = {"input": first.clone().requires_grad_(), **dict(module.named_parameters())}
+    loss = module(leaves["input"], *rest)
+    grads = torch.autograd.grad(loss, list(leaves.values()))
+    found = {"loss": loss, **{f"d_{k}": g.flatten() for k, g in zip(leaves, grads, strict=True)}}
+    if name.startswith(("rows", "labels")):
+        maps = [m for m in ("prob", "predict") if hasattr(module, m)]
+        found |= {m: getattr(module, m)(first) for m in maps}
+    return {key: value.detach().clone() for key, value in found.items()}
+
+
+def pesg_step(optimiser, criterion, bias):
+    scores, labels = arguments("scores")
+    optimiser.zero_grad()
+    criterion(scores * bias, labels).backward()
+    optimiser.step()
+    return torch.cat([p.detach().flatten() for p in (bias, *criterion.parameters())])
+
+
+def write_modules(folder):
+    modules = fresh_modules()
+    name = "rows paper started"
+    modules[name](*arguments(name))
+    with torch.no_grad():
+        for module in modules.values():
+            for parameter in module.parameters():
+                parameter += 0.2 * torch.rand_like(parameter)
+    torch.save(modules, folder / "modules.pt")
+    torch.save({name: m.state_dict() for name, m in modules.items()}, folder / "state_dicts.pt")
+    expected = {name: results(name, module) for name, module in modules.items()}
+
+    criterion, bias = lf.AUCMarginLoss(), torch.nn.Parameter(torch.ones(8))
+    optimiser = lf.margin.PESG([bias], criterion, 0.5, gamma=0.3)
+    for _ in range(3):
+        pesg_step(optimiser, criterion, bias)
+    torch.save((optimiser, criterion, bias), folder / "pesg.pt")
+    states = optimiser.state_dict(), criterion.state_dict(), bias.detach()
+    torch.save(states, folder / "pesg_state_dicts.pt")
+    expected["pesg"] = pesg_step(optimiser, criterion, bias)
+    torch.save(expected, folder / "results.pt")
+
+
+def write_estimators(folder):
+    X = np.random.default_rng(0).normal(size=(30, 3))
+    y = np.array(["a", "b", "c"])[X.argmax(1)]
+    classifier = lf.estimators.LegendreTronClassifier(epochs=3, random_state=0).fit(X, y)
+    svc = lf.estimators.WestonWatkinsSVC(random_state=0).fit(X, y)
+    classifier.save(folder / "classifier.npz")
+    stored = {"X": X, "classifier": classifier, "svc": svc}
+    stored |= {"proba": classifier.predict_proba(X), "scores": svc.decision_function(X)}
+    (folder / "estimators.pickle").write_bytes(pickle.dumps(stored))
+
+
+def write_exported(folder):
+    criterion = lf.LegendreTronLoss(CLASSES, blocks=1, squash="canonical", backend="cpu")
+    program = torch.export.export(criterion, arguments("rows"))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    torch.export.save(program, folder / "exported.pt2")
+    torch.save(results("rows", program.module()), folder / "exported_results.pt")
+
+
+def _signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [
+        [p.name, p.kind.name, *([] if p.default is p.empty else [repr(p.default)])]
+        for p in parameters
+    ]
+
+
+def _members(cls):
+    """The constructor and the public attributes that this package gives `cls`."""
+    own = [c for c in cls.__mro__ if c.__module__.startswith("legendretron_fast")]
+    names = {name for c in own for name in vars(c) if not name.startswith("_")}
+    names -= {name for name in names if name.endswith("_request")}  # scikit-learn's own
+    members = {"": cls} if not issubclass(cls, torch.autograd.Function) else {}
+    return members | {f".{name}": getattr(cls, name) for name in sorted(names)}
+
+
+def signatures():
+    """Each public name's parameters as [name, kind] or [name, kind, default], or else None."""
+    found = {}
+    for namespace in NAMESPACES:
+        module = importlib.import_module("legendretron_fast" + namespace)
+        for name in module.__all__:
+            value = getattr(module, name)
+            for suffix, member in (
+                _members(value) if inspect.isclass(value) else {"": value}
+            ).items():
+                found[f"lf{namespace}.{name}{suffix}"] = (
+                    _signature(member) if callable(member) else None
+                )
+    return found
+
+
+def schemas():
+    return {op: str(getattr(torch.ops.legendretron_fast, op).default._schema) for op in OPS}
+
+
+def write_interface(folder):
+    for name, table in ("signatures", signatures()), ("schemas", schemas()):
+        lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in table.items()]
+        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+PARTS = {
+    "modules": write_modules,
+    "estimators": write_estimators,
+    "exported": write_exported,
+    "interface": write_interface,
+}
+
+if __name__ == "__main__":
+    destination = Path(sys.argv[1])
+    destination.mkdir(exist_ok=True)
+    for part in sys.argv[2:] or PARTS:
+        torch.manual_seed(0)
+        PARTS[part](destination)
