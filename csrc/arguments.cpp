@@ -24,8 +24,8 @@ Loss loss_named(std::string_view name) {
   if (name == "entmax") return Loss::kEntmax;
   if (name == "weston_watkins") return Loss::kWestonWatkins;
   if (name == "crammer_singer") return Loss::kCrammerSinger;
-  require(name == "lee_lin_wahba", "options.loss");
-  return Loss::kLeeLinWahba;
+  if (name == "lee_lin_wahba") return Loss::kLeeLinWahba;
+  throw std::invalid_argument("the C++ kernels have no loss '" + std::string(name) + "'");
 }
 
 Dtype dtype_of(const Array& array, const char* name) {
@@ -86,7 +86,7 @@ Call read_options(const nb::tuple& options, int threads, nb::handle exchange) {
   call.xi = nb::cast<double>(options[kXi]);
   call.learn_scale = nb::cast<bool>(options[kLearnScale]);
   call.threads = threads;
-  const bool normalised = call.loss == Loss::kSoftmax || call.loss == Loss::kCanonical;
+  const bool normalised = is_normalised(call.loss);
   require(call.reduction != Reduction::kNone || reduction == "none", "reduction");
   require(call.fenchel_young || text(options[kObjective]) == "likelihood", "objective");
   require(call.smoothing >= 0 && call.smoothing <= 1, "label_smoothing");
@@ -153,8 +153,7 @@ void read_target(Call& call, const Array& target, const Array& weight) {
     const bool fixed = call.plus && call.shard.rank == call.shard.world - 1;
     call.target = as_matrix(target, n, call.input.cols + fixed, "target");
   }
-  const bool hinge = call.loss >= Loss::kWestonWatkins;
-  require(!hinge || (!call.target && call.smoothing == 0), "target");
+  require(!is_hinge(call.loss) || (!call.target && call.smoothing == 0), "target");
   require(!weight.is_valid() || weight.ndim() == 1, "weight");
   call.weight = as_packed(call, weight, 1, call.shard.total + call.plus, "weight");
 }
@@ -166,7 +165,7 @@ void read_parameters(Call& call, const Array& rows, const Array& scalars, const 
     require(rows.ndim() == 3 && width >= 2 && width % 2 == 0, "rows");
     const Index blocks = rows.shape(0), depth = (rows.shape(1) - 1) / width;
     require(blocks > 0 && depth > 0 && blocks * width * depth <= kMaxUnits, "rows");
-    require(call.loss == Loss::kSoftmax || call.loss == Loss::kCanonical, "rows");
+    require(is_normalised(call.loss), "rows");
     require(rows.shape(2) == call.input.cols && scalars.ndim() == 2, "rows");
     require(scalars.shape(0) == blocks, "scalars");
     call.blocks = blocks;
@@ -183,15 +182,11 @@ void read_parameters(Call& call, const Array& rows, const Array& scalars, const 
   }
 }
 
-Matrix saved_shape(const Call& call) {
-  const SavedLayout layout = saved_layout(call);
-  const Index size = layout.fixed() + layout.per_row() * call.input.rows;
-  return {nullptr, real_dtype(call), 1, size, size, true};
-}
-
 void read_saved(Call& call, const Array& saved) {
   require(saved.is_valid(), "saved");
-  call.saved = as_packed(call, saved, 1, saved_shape(call).cols, "saved");
+  const SavedLayout layout = saved_layout(call);
+  const Index size = layout.fixed() + layout.per_row() * call.input.rows;
+  call.saved = as_packed(call, saved, 1, size, "saved");
 }
 
 void read_gradients(Call& call, const Array& d_input, const Array& d_target, const Array& d_rows,

@@ -18,7 +18,6 @@ void read_input(Call& call, const Array& input);
 void read_target(Call& call, const Array& target, const Array& weight);
 void read_parameters(Call& call, const Array& rows, const Array& scalars, const Array& link);
 // These two follow the three above.
-Matrix saved_shape(const Call& call);
 void read_saved(Call& call, const Array& saved);
 void read_gradients(Call& call, const Array& d_input, const Array& d_target, const Array& d_rows,
                     const Array& d_scalars, const Array& d_link);

@@ -29,6 +29,15 @@ struct Matrix {
 };
 
 enum class Loss { kSoftmax, kCanonical, kEntmax, kWestonWatkins, kCrammerSinger, kLeeLinWahba };
+
+// These two follow legendretron_fast._options.TRAITS. Only a normalised loss merges parts of a row.
+constexpr bool is_normalised(Loss loss) {
+  return loss == Loss::kSoftmax || loss == Loss::kCanonical;
+}
+constexpr bool is_hinge(Loss loss) {
+  return loss == Loss::kWestonWatkins || loss == Loss::kCrammerSinger || loss == Loss::kLeeLinWahba;
+}
+
 enum class Reduction { kMean, kSum, kNone };
 
 struct Shard {

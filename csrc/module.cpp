@@ -3,8 +3,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <memory>
-
 #include "arguments.h"
 #include "isa.h"
 #include "runtime.h"
@@ -70,41 +68,6 @@ void loss_with_gradients(Call call, A input, A target, A weight, A rows, A scala
   call.result = as_losses(call, loss, call.input.rows);
   launch(Operation::kLossWithGradients, call);
 }
-
-// A loss's forward pass that keeps its options and what it saved, so that Python need not.
-class Step {
- public:
-  Step(const nb::tuple& options, int threads, A input, A target, A weight, A rows, A scalars,
-       A link, A loss)
-      : options_(read_options(options, threads, nb::none())) {
-    options_.differentiable = true;
-    Call call = options_;
-    read_loss(call, input, target, weight, rows, scalars, link);
-    call.result = as_losses(call, loss, call.input.rows);
-    saved_ = saved_shape(call);
-    memory_.reset(new char[saved_.cols * element_bytes(saved_.dtype)]);
-    saved_.data = memory_.get();
-    call.saved = saved_;
-    launch(Operation::kLossForward, call);
-  }
-
-  void backward(A input, A target, A weight, A rows, A scalars, A link, A grad, A d_input, A d_rows,
-                A d_scalars, A d_link) const {
-    Call call = options_;
-    read_loss(call, input, target, weight, rows, scalars, link);
-    const Matrix needed = saved_shape(call);
-    require(needed.cols == saved_.cols && needed.dtype == saved_.dtype, "input");
-    call.saved = saved_;
-    call.grad = as_losses(call, grad, call.input.rows);
-    read_gradients(call, d_input, {}, d_rows, d_scalars, d_link);
-    launch(Operation::kLossBackward, call);
-  }
-
- private:
-  Call options_;
-  Matrix saved_;
-  std::unique_ptr<char[]> memory_;
-};
 
 void read_net(Call& call, A input, A rows, A scalars, A saved) {
   require(rows.is_valid(), "rows");
@@ -202,13 +165,6 @@ void bind_kernel(nb::module_& m, const char* name, void (*kernel)(Call, Arrays..
 NB_MODULE(_cpu, m) {
   using namespace lf;
   connect_to_torch();
-  nb::set_leak_warnings(false);  // a loss that outlives the program still holds its Step
-  const auto maybe = nb::arg().none();
-  nb::class_<Step>(m, "Step")
-      .def(nb::init<const nb::tuple&, int, A, A, A, A, A, A, A>(), nb::arg(), nb::arg(), maybe,
-           maybe, maybe, maybe, maybe, maybe, maybe)
-      .def("backward", &Step::backward, maybe, maybe, maybe, maybe, maybe, maybe, maybe, maybe,
-           maybe, maybe, maybe);
   bind_kernel(m, "loss_forward", loss_forward<true>);
   bind_kernel(m, "loss_value", loss_forward<false>);
   bind_kernel(m, "loss_backward", loss_backward);

@@ -12,7 +12,7 @@ from legendretron_fast._options import Options, accumulator, class_count
 from . import losses
 from .losses import Plug
 from .pipeline import Pipeline, Problem, saved_sizes
-from .runtime import on_device_of
+from .runtime import INTERPRETED, on_device_of
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -75,7 +75,7 @@ def loss_forward(
     options: Options,
     differentiable: bool,
 ) -> tuple[Tensor, Tensor]:
-    if input.is_cpu and not target.is_floating_point():
+    if INTERPRETED and input.is_cpu and not target.is_floating_point():
         check_labels(target, class_count(input.shape[1], options), options.ignore_index)
     problem = Problem(input, target, weight, rows, scalars, link)
     return _forward(problem, options, _loss_plug(problem, options), differentiable)

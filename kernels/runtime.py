@@ -21,6 +21,27 @@ def _interpreted_span(*bounds: Any, **hints: int) -> Iterator[int]:
 span: Any = _interpreted_span if INTERPRETED else tl.range
 
 
+def check_device(device: torch.device) -> None:
+    """Refuse a device that is not the active driver's, or that Triton does not support."""
+    if INTERPRETED and device.type in ("cpu", "cuda"):
+        return
+    try:
+        driver = triton.runtime.driver.active
+    except RuntimeError:  # there is no GPU
+        driver = None
+    if driver is None or driver.get_active_torch_device().type != device.type:
+        raise ValueError(
+            f"backend 'triton' takes GPU tensors, but input is on {device}; it takes CPU "
+            "tensors only if TRITON_INTERPRET=1 is set before triton is imported"
+        )
+    target = driver.get_current_target()
+    if target.backend == "cuda" and target.arch < 80:
+        raise RuntimeError(
+            f"backend 'triton' needs compute capability 8.0 or later, which is what Triton "
+            f"supports, but {device} has {target.arch / 10}; backend='auto' runs plain PyTorch"
+        )
+
+
 def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
     """The context for launches on `tensor`: Triton itself takes the current device."""
     if INTERPRETED:

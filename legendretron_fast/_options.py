@@ -6,9 +6,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-HINGES = ("weston_watkins", "crammer_singer", "lee_lin_wahba")
-NET_LOSSES = ("softmax", "softmax+", "canonical")
-LOSSES = (*NET_LOSSES, "entmax", *HINGES)
+
+class Traits(NamedTuple):
+    """What the code outside the backends needs to know of a row loss."""
+
+    normalised: bool = False  # has a log-normaliser, and so takes `z_loss`, the net and shards
+    fixed_class: int = 0  # 1 if a last class has the logit 0. The net then does not centre.
+    link: bool = False  # takes the canonical link's parameters, and an `objective`
+    exponent: bool = False  # takes `alpha`
+    # Whether it has probabilities, and so takes them as targets, and label smoothing.
+    probabilistic: bool = True
+    squash: str | None = None  # what its fused map gives, "prob" or "log_prob", if it has one
+
+
+_HINGE = Traits(probabilistic=False)
+TRAITS = {
+    "softmax": Traits(normalised=True),
+    "softmax+": Traits(normalised=True, fixed_class=1),
+    "canonical": Traits(normalised=True, link=True, squash="log_prob"),
+    "entmax": Traits(exponent=True, squash="prob"),
+    "weston_watkins": _HINGE,
+    "crammer_singer": _HINGE,
+    "lee_lin_wahba": _HINGE,
+}
+NET_LOSSES = ("softmax", "softmax+", "canonical")  # state dicts store a position in this
 BACKENDS = ("auto", "cpu", "triton", "reference")
 
 MAX_UNITS = 128  # blocks * width * depth
@@ -76,10 +97,10 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 def class_count(logits: int, options: Options) -> int:
     """Classes over all shards, given the local number of logits."""
     total = logits if options.shard is None else options.shard.total
-    return total + int(options.loss == "softmax+")
+    return total + TRAITS[options.loss].fixed_class
 
 
 def holds_fixed_class(options: Options) -> int:
     """1 if this process holds the fixed last class of "softmax+", and otherwise 0."""
     shard = options.shard
-    return int(options.loss == "softmax+" and (shard is None or shard.rank == shard.world - 1))
+    return TRAITS[options.loss].fixed_class if shard is None or shard.rank == shard.world - 1 else 0

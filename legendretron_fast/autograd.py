@@ -9,42 +9,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._ops import execute, library
-from ._ops.operations import GEV, LOSS, NET, SQUASH, Operands, Operation
+from ._core.torch_state import EAGER, EXPORTED, TRACED, TRANSFORMED, for_kernels, mode
+from ._ops import early, library, reference
+from ._ops.backends import wants_reference
+from ._ops.operations import GEV, LOSS, NET, SQUASH, Operation
+from ._ops.plan import Gradients, Operands
+from ._ops.planning import planned
 from ._options import Options
 
 __all__ = ["FusedGEV", "FusedLoss", "FusedNet", "FusedSquash", "Options"]
 
-_Gradients = tuple[Tensor | None, ...]
-_PLAIN = (Tensor, torch.nn.Parameter)
 
-
-def _traced(input: Tensor, options: Options) -> bool:
-    """Whether a tracer or a tensor subclass must see the call as an op."""
-    if options.shard is not None or options.backend == "reference":
-        return False
+def _as_op(input: Tensor, options: Options) -> bool:
+    """Whether a tracer can be shown this call as a custom op."""
     return (
-        torch.compiler.is_compiling()
-        or type(input) not in _PLAIN
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
+        options.shard is None
+        and isinstance(input, Tensor)
+        and not wants_reference(options.backend, input)
     )
 
 
 def _forward(ctx: Any, operation: Operation, operands: Operands, options: Options) -> Tensor:
     ctx.options = options
-    traced = ctx.traced = isinstance(operands[0], Tensor) and _traced(operands[0], options)
-    run = library.run_forward if traced else execute.forward
-    result, saved = run(operation, operands, options, True)
+    if mode(operands) is not EAGER and _as_op(operands[0], options):
+        ctx.plan = None
+        result, saved = library.run_forward(operation, operands, options, True)
+    else:
+        # Under no_grad, `needs_input_grad` still follows the tensors, but there is no graph.
+        needs = ctx.needs_input_grad if torch.compiler.is_compiling() or ctx.next_functions else ()
+        plan = ctx.plan = planned(operation, operands, options, needs)
+        if plan.early and needs and needs[0] and early.allowed():
+            (result, ctx.prepared), saved = plan.forward_early(operands), None
+        else:
+            result, saved = plan.forward(operands, bool(needs))
     ctx.save_for_backward(saved, *operands)
     return result
 
 
-def _backward(ctx: Any, operation: Operation, grad: Tensor) -> _Gradients:
-    tensors = ctx.saved_tensors
-    traced = ctx.traced or _traced(tensors[1], ctx.options)
-    run = library.run_backward if traced else execute.backward
-    return *run(operation, grad, tensors[0], tensors[1:], ctx.options, ctx.needs_input_grad), None
+def _backward(ctx: Any, operation: Operation, grad: Tensor) -> Gradients:
+    tensors, plan, options = ctx.saved_tensors, ctx.plan, ctx.options
+    saved, operands, needs = tensors[0], tensors[1:], ctx.needs_input_grad
+    # Compiled autograd traces the backward pass of an eager forward pass.
+    if plan is None or (mode(operands) is TRACED and _as_op(operands[0], options)):
+        if saved is None:
+            saved = library.run_forward(operation, operands, options, True)[1]
+        grads = library.run_backward(operation, grad, saved, operands, options, needs)
+    elif (plain := for_kernels(grad)) is None:
+        grads = reference.differentiate(operation.name, grad, operands, options, needs)
+    elif saved is None:
+        prepared = early.take(ctx, plan.forward_early, operands)
+        grads = plan.backward_early(plain, prepared, operands, needs)
+    else:
+        grads = plan.backward(plain, saved, operands, needs)
+    return *grads, None
 
 
 class FusedLoss(torch.autograd.Function):
@@ -69,7 +86,7 @@ class FusedLoss(torch.autograd.Function):
         return _forward(ctx, LOSS, (input, target, weight, rows, scalars, link), options)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> _Gradients:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         return _backward(ctx, LOSS, grad)
 
 
@@ -81,7 +98,7 @@ class FusedNet(torch.autograd.Function):
         return _forward(ctx, NET, (input, rows, scalars), options)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> _Gradients:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         return _backward(ctx, NET, grad)
 
 
@@ -93,7 +110,7 @@ class FusedSquash(torch.autograd.Function):
         return _forward(ctx, SQUASH, (input, link), options)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> _Gradients:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         return _backward(ctx, SQUASH, grad)
 
 
@@ -112,5 +129,34 @@ class FusedGEV(torch.autograd.Function):
         return _forward(ctx, GEV, (input, target, weight, pos_weight), options)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> _Gradients:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         return _backward(ctx, GEV, grad)
+
+
+_FUNCTIONS: dict[str, Any] = {
+    "loss": FusedLoss,
+    "net": FusedNet,
+    "squash": FusedSquash,
+    "gev": FusedGEV,
+}
+
+
+def _wants_plain_torch(how: str, input: Tensor, options: Options) -> bool:
+    """Whether a call in the mode `how` runs on the reference."""
+    # An exported program then runs where this package is not installed.
+    portable = how is EXPORTED and options.backend == "auto"
+    return how is TRANSFORMED or portable or wants_reference(options.backend, input)
+
+
+def _apply(operation: Operation, operands: Operands, options: Options) -> Tensor:
+    """Run `operation` on the reference, as a custom op, or through its Function."""
+    input, how = operands[0], mode(operands)
+    if _wants_plain_torch(how, input, options):
+        operation.check(*operands, options)
+        return reference.evaluate(operation.name, operands, options)
+    if how is EAGER or options.shard is not None:
+        return _FUNCTIONS[operation.name].apply(*operands, options)
+    differentiable = torch.is_grad_enabled() and any(
+        [getattr(t, "requires_grad", False) for t in operands]  # noqa: C419 (for torch.compile)
+    )
+    return library.run_forward(operation, operands, options, differentiable)[0]

@@ -28,10 +28,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from legendretron_fast._core.net_layout import scalar_count
-from legendretron_fast._ops.backends import _load_triton
-from legendretron_fast._options import HINGES, Options, accumulator
+from legendretron_fast._ops.backends import load_triton
+from legendretron_fast._options import TRAITS, Options, accumulator
 
-kernels: Any = _load_triton()
+kernels: Any = load_triton()
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -62,7 +62,11 @@ CASES = {
     "net_canonical": Case(options=_CANONICAL._replace(learn_scale=False), net=_NET),
     "entmax": Case(options=Options("entmax")),
     "sparsemax": Case(options=Options("entmax", alpha=2.0)),
-    **{name: Case(options=Options(name)) for name in HINGES},
+    **{
+        name: Case(options=Options(name))
+        for name, traits in TRAITS.items()
+        if not traits.probabilistic
+    },
     "gev": Case("gev", Options(xi=0.5)),
     "net_map": Case("net", net=_NET),
     "canonical_map": Case("squash", _CANONICAL),

@@ -101,7 +101,7 @@ class Batch {
     // Dividing the classes costs a merge. It pays when rows are few, since each group of rows packs
     // the whole net, and when each group would need its own copy of a large gradient.
     const bool few_rows = live < threads * (call.rows ? 64 : 4);
-    const bool whole_rows = call.loss != Loss::kSoftmax && call.loss != Loss::kCanonical;
+    const bool whole_rows = !is_normalised(call.loss);
     const Index most = whole_rows ? 1 : few_rows ? blocks : call.rows ? blocks / 8 : 1;
     for (int count = 2; count <= least(threads, most); ++count) {
       if (threads % count == 0) splits = count;

@@ -51,8 +51,7 @@ class Pipeline {
       with_fixed_class(row, [&](const Span& span) { scan_span(state(row), span); });
     });
     if (call_.shard.all_reduce) merge_shards();
-    if (call_.loss != Loss::kCanonical) return;
-    batch_.each_row(150, [&](Index row) { loss_.solve(state(row)); });
+    batch_.each_row(call_.link ? 150 : 1, [&](Index row) { loss_.solve(state(row)); });
   }
 
   // Writes each live row's loss.

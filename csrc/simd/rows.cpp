@@ -11,14 +11,16 @@ namespace {
 
 template <class Body>
 void with_loss(const Call& call, bool as_map, const Body& body) {
-  switch (call.loss) {
+  switch (call.loss) {  // no default, so that the compiler names a loss that is left out
     case Loss::kSoftmax:
       return body(Softmax(call));
     case Loss::kCanonical:
       return body(Canonical(call));
     case Loss::kEntmax:
       return as_map ? body(EntmaxMap(call)) : body(Entmax(call));
-    default:
+    case Loss::kWestonWatkins:
+    case Loss::kCrammerSinger:
+    case Loss::kLeeLinWahba:
       return body(Hinge(call));
   }
 }

@@ -17,7 +17,7 @@ mass, and a map's result:
 
 from typing import Any, NamedTuple
 
-from legendretron_fast._options import HINGES, Options
+from legendretron_fast._options import Options
 
 from . import canonical, entmax, hinge, identity, softmax
 
@@ -61,9 +61,11 @@ def for_loss(options: Options, dense: bool, net: bool) -> Plug:
     if options.loss == "entmax":
         variant = _entmax_variant(options.alpha)
         return Plug((_ENTMAX,), entmax.gradient, entmax.class_loss, variant=variant)
-    if options.loss in HINGES:
+    if options.loss in ("weston_watkins", "crammer_singer", "lee_lin_wahba"):
         return Plug((_HINGE,), hinge.gradient, variant=options.loss)
-    return _SOFTMAX
+    if options.loss in ("softmax", "softmax+"):
+        return _SOFTMAX
+    raise ValueError(f"the Triton kernels have no loss {options.loss!r}")
 
 
 def for_squash(options: Options) -> Plug:

@@ -1,5 +1,6 @@
 """Argument checks. They read values on the CPU only, so they never wait for a GPU."""
 
+from collections.abc import Collection
 from math import inf
 
 import torch
@@ -7,28 +8,29 @@ from torch import Tensor
 
 from .._options import (
     BACKENDS,
-    HINGES,
-    LOSSES,
     MAX_CLASSES,
     MAX_ROWS,
     MAX_TERMS,
     MAX_UNITS,
     MIN_XI,
     NET_LOSSES,
+    TRAITS,
     Options,
     class_count,
     holds_fixed_class,
 )
 from .net_layout import scalar_count
 from .shapes import target_error
+from .torch_state import readable
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_SQUASHES = tuple(name for name, traits in TRAITS.items() if traits.squash)
 _REDUCTIONS = ("mean", "sum", "none")
 
 
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
@@ -52,28 +54,26 @@ def check_net_size(blocks: int, width: int, depth: int) -> None:
 
 
 def check_options(options: Options) -> None:
-    loss, reduction, ignore_index, smoothing, z_loss, softcap, backend = options[:7]
-    if loss not in LOSSES or reduction not in _REDUCTIONS or backend not in BACKENDS:
-        check_choice("loss", loss, LOSSES)
-        check_choice("reduction", reduction, _REDUCTIONS)
-        check_choice("backend", backend, BACKENDS)
-    if ignore_index != -100:
-        check_count("ignore_index", ignore_index, -(2**63), 2**63 - 1)
-    if smoothing != 0:
-        if not 0 <= smoothing <= 1:
-            raise ValueError(f"label_smoothing must be from 0 to 1, got {smoothing}")
-        if loss in HINGES:
-            raise ValueError(f"label_smoothing has no meaning for a hinge loss, got {smoothing}")
-    if z_loss != 0:
-        if not 0 <= z_loss < inf:
-            raise ValueError(f"z_loss must be finite and at least 0, got {z_loss}")
-        if loss not in NET_LOSSES:
-            raise ValueError(f"z_loss has no meaning for {loss}, which has no log-normaliser")
+    check_choice("loss", options.loss, TRAITS)
+    check_choice("reduction", options.reduction, _REDUCTIONS)
+    check_choice("backend", options.backend, BACKENDS)
+    if options.ignore_index != -100:
+        check_count("ignore_index", options.ignore_index, -(2**63), 2**63 - 1)
+    traits = TRAITS[options.loss]
+    smoothing, z_loss, softcap = options.label_smoothing, options.z_loss, options.softcap
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, got {smoothing}")
+    if smoothing != 0 and not traits.probabilistic:
+        raise ValueError(f"label_smoothing has no meaning for a hinge loss, got {smoothing}")
+    if not 0 <= z_loss < inf:
+        raise ValueError(f"z_loss must be finite and at least 0, got {z_loss}")
+    if z_loss != 0 and not traits.normalised:
+        raise ValueError(f"z_loss has no meaning for {options.loss}, which has no log-normaliser")
     if softcap is not None and not 0 < softcap < inf:
         raise ValueError(f"softcap must be None, or finite and above 0; got {softcap}")
-    if loss == "canonical":
+    if traits.link:
         check_choice("objective", options.objective, ("likelihood", "fenchel_young"))
-    elif loss == "entmax" and not 1 <= options.alpha <= 2:
+    if traits.exponent and not 1 <= options.alpha <= 2:
         raise ValueError(f"alpha must be from 1 to 2, got {options.alpha}")
 
 
@@ -121,7 +121,7 @@ def _check_net(
 ) -> None:
     if rows is None or scalars is None:
         raise TypeError("the net needs both rows and scalars, got None")
-    if options.loss not in NET_LOSSES:
+    if not TRAITS[options.loss].normalised:
         raise ValueError(f"the net goes with one of {NET_LOSSES}, got loss {options.loss!r}")
     check_float("the net's rows", rows, input)
     check_float("the net's scalars", scalars, input)
@@ -135,7 +135,7 @@ def _check_net(
     if width % 2 or not 0 < blocks * width * depth <= MAX_UNITS:
         check_net_size(blocks, width, depth)
     if shape[2] != input.shape[1]:
-        hint = " (num_classes - 1, under 'softmax+')" if options.loss == "softmax+" else ""
+        hint = " (num_classes - 1, under 'softmax+')" if TRAITS[options.loss].fixed_class else ""
         raise ValueError(f"input has {input.shape[1]} logits, but the net takes {shape[2]}{hint}")
     if scalars.shape != (blocks, scalar_count(width, depth)):
         raise ValueError(
@@ -145,7 +145,7 @@ def _check_net(
 
 
 def _check_link(input: Tensor, link: Tensor | None, options: Options) -> None:
-    if link is None or options.loss != "canonical":
+    if link is None or not TRAITS[options.loss].link:
         raise ValueError(f"a link goes with loss 'canonical' and no other; got {options.loss!r}")
     check_float("the link", link, input)
     shape = link.shape
@@ -162,8 +162,8 @@ def check_net(input: Tensor, rows: Tensor, scalars: Tensor, options: Options) ->
 
 def check_squash(input: Tensor, link: Tensor | None, options: Options) -> None:
     _check_input(input, options)
-    check_choice("loss", options.loss, ("canonical", "entmax"))
-    if link is not None or options.loss == "canonical":
+    check_choice("loss", options.loss, _SQUASHES)
+    if link is not None or TRAITS[options.loss].link:
         _check_link(input, link, options)
 
 
@@ -179,7 +179,7 @@ def check_loss(
     n, logits = _check_input(input, options)
     if rows is not None or scalars is not None:
         _check_net(input, rows, scalars, options)
-    if link is not None or options.loss == "canonical":
+    if link is not None or TRAITS[options.loss].link:
         _check_link(input, link, options)
     if not isinstance(target, Tensor):
         raise TypeError(f"target must be a tensor, got {type(target).__name__}")
@@ -196,7 +196,7 @@ def check_loss(
                 f"weight must have one entry for each of the {class_count(logits, options)} "
                 f"classes, got shape {tuple(weight.shape)}"
             )
-        if weight.requires_grad:
+        if weight.requires_grad and torch.is_grad_enabled():
             raise ValueError("weight requires a gradient, but class weights get none: detach it")
 
 
@@ -206,7 +206,7 @@ def _check_probabilities(input: Tensor, target: Tensor, options: Options) -> Non
     check_float("target", target, input)
     if target.shape != (input.shape[0], input.shape[1] + holds_fixed_class(options)):
         raise target_error(input, target, (input.shape[0],))
-    if options.loss in HINGES:
+    if not TRAITS[options.loss].probabilistic:
         raise TypeError(f"a hinge loss takes integer labels, got a target of {target.dtype}")
     if options.ignore_index >= 0:
         raise ValueError(
@@ -251,15 +251,8 @@ def check_gev(
                 f"{name} must broadcast to the shape of input, {tuple(input.shape)}; "
                 f"got {tuple(tensor.shape)}"
             )
-        if tensor.requires_grad:
+        if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, but weights get none: detach it")
-
-
-def readable(tensor: Tensor) -> bool:
-    """Whether reading the values neither waits for a GPU nor breaks a trace."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return False
-    return tensor.is_cpu and type(tensor) is Tensor
 
 
 def check_positive(link: Tensor) -> None:

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.torch_state import EAGER, for_kernels, mode
 from .._ops import reference
 from .._ops.backends import wants_reference
-from .._ops.library import _OPTIONS
-from .._ops.route import exporting
+from .._ops.library import OPTIONS_SCHEMA, flat_options
 from .._options import Options, accumulator
-from ..autograd import _traced
+from ..autograd import _as_op, _wants_plain_torch
 from . import top
 from .chunks import Head, Plan, spread
 from .sweep import Gradients, sweep
@@ -48,11 +48,6 @@ def _unfused(head: Head, plan: Plan) -> Tensor:
     return reference.evaluate("loss", (F.linear(*factors), *head[3:]), options)
 
 
-def _needs_autograd(grad: Tensor) -> bool:
-    """A double backward turns grad mode on, and a batched gradient has no storage."""
-    return torch.is_grad_enabled() or not torch._C._has_storage(grad)
-
-
 def _differentiate(head: Head, plan: Plan, grad: Tensor, needs: Sequence[bool]) -> Gradients:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
@@ -78,10 +73,10 @@ class _HeadLoss(torch.autograd.Function):
         head, needs = Head(*ctx.saved_tensors), ctx.needs_input_grad[2:]
         # Given away, not copied: the weight's is as large as the weight.
         grads, ctx.grads = ctx.grads, None
-        if _needs_autograd(grad):
+        if (plain := for_kernels(grad)) is None:
             return None, None, *_differentiate(head, ctx.plan, grad, needs)
         if not any(ctx.early):
-            return None, None, *sweep(head, ctx.plan, grad, needs)[1]
+            return None, None, *sweep(head, ctx.plan, plain, needs)[1]
         if grads is None:  # a second pass over a retained graph
             grads = sweep(head, ctx.plan, None, ctx.early)[1]
         return None, None, *[None if g is None else g.mul_(grad) for g in grads]
@@ -93,7 +88,7 @@ def _split(arguments: Sequence[Any]) -> tuple[Head, Plan]:
 
 
 def _joined(head: Head, plan: Plan) -> tuple[Any, ...]:
-    return *head, *plan.options[:-1], plan.dtype, plan.chunk_rows
+    return *head, *flat_options(plan.options), plan.dtype, plan.chunk_rows
 
 
 def _sweep_op(*arguments: Any) -> list[Tensor]:
@@ -144,7 +139,7 @@ def _fake_topk(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _register() -> None:
     arguments = (
         "Tensor features, Tensor weight, Tensor? bias, Tensor? target, Tensor? class_weight, "
-        f"Tensor? rows, Tensor? scalars, Tensor? link, {_OPTIONS}, ScalarType logits_dtype, "
+        f"Tensor? rows, Tensor? scalars, Tensor? link, {OPTIONS_SCHEMA}, ScalarType logits_dtype, "
         "SymInt? chunk_rows"
     )
     name, schema = "legendretron_fast::linear", "Tensor? upstream, bool[] needs) -> Tensor[]"
@@ -159,27 +154,15 @@ def _register() -> None:
 _register()
 
 
-def _needs_unfused(features: Tensor, options: Options) -> bool:
-    if torch.compiler.is_compiling():
-        # An exported program then runs where this package is not installed.
-        exported = exporting() and options.backend == "auto"
-        if exported or wants_reference(options.backend, features):
-            return True
-    return (
-        features.is_meta
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
 def head_loss(head: Head, plan: Plan) -> Tensor:
     """The loss under reduction "sum" or "none", in the accumulator's dtype."""
-    if _needs_unfused(head.features, plan.options):
+    how = mode(head)
+    if head.features.is_meta or (
+        how is not EAGER and _wants_plain_torch(how, head.features, plan.options)
+    ):
         return _unfused(head, plan)
     early = _early(head, plan)
-    if _traced(head.features, plan.options) and not wants_reference(
-        plan.options.backend, head.features
-    ):
+    if how is not EAGER and _as_op(head.features, plan.options):
         return torch.ops.legendretron_fast.linear(*_joined(head, plan), None, early)[0]
     return _HeadLoss.apply(plan, early, *head)
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops import execute
-from .._ops.backends import wants_reference
 from .._ops.operations import LOSS
+from .._ops.planning import planned
 from .._options import Options, accumulator
 from . import products
 from .chunks import Head, Plan, chunks, spread, with_plan_dtype
@@ -19,13 +18,9 @@ Gradients = list[Tensor | None]
 def _chunk_loss(
     operands: tuple[Any, ...], options: Options, upstream: Tensor, needs: Sequence[bool]
 ) -> tuple[Tensor, Sequence[Tensor | None]]:
-    if not any(needs):
-        return execute.forward(LOSS, operands, options, False)[0], ()
-    losses, saved = execute.forward(LOSS, operands, options, True)
-    if wants_reference(options.backend, operands[0]):  # which differentiates by autograd
-        pairs = zip(operands, needs, strict=True)
-        operands = tuple(t.detach().requires_grad_() if need else t for t, need in pairs)
-    return losses, execute.backward(LOSS, upstream, saved, operands, options, needs)
+    plan = planned(LOSS, operands, options, ())
+    losses, saved = plan.forward(operands, any(needs))
+    return losses, plan.backward(upstream, saved, operands, needs) if any(needs) else ()
 
 
 def sweep(

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._ops import execute
-from .._ops.operations import NET, SQUASH
-from .._options import HINGES, Options, Shard, accumulator, holds_fixed_class
+from .._ops.operations import NET, SQUASH, Operation
+from .._ops.plan import Operands
+from .._ops.planning import planned
+from .._options import TRAITS, Options, Shard, accumulator, holds_fixed_class
 from ..reference import canonical, pipeline
 from .chunks import Head, Plan, chunk_rows, chunks, with_plan_dtype
 
@@ -21,12 +22,16 @@ def gathered(shard: Shard, part: Tensor) -> Tensor:
     return parts
 
 
+def _mapped(operation: Operation, operands: Operands, options: Options) -> Tensor:
+    return planned(operation, operands, options, ()).forward(operands, False)[0]
+
+
 def scores(logits: Tensor, rows: Tensor | None, scalars: Tensor | None, options: Options) -> Tensor:
     """z for the local classes, in the accumulator's dtype."""
     wide = accumulator(logits.dtype)
     if rows is None:
         return pipeline.net(logits.to(wide), None, None, options)
-    z = execute.forward(NET, (logits, rows, scalars), options._replace(out_dtype=wide), False)[0]
+    z = _mapped(NET, (logits, rows, scalars), options._replace(out_dtype=wide))
     if holds_fixed_class(options):
         z = F.pad(z, (0, 1))
     return z
@@ -63,15 +68,16 @@ def _sharded_log_prob(z: Tensor, top: Tensor, link: Tensor | None, shard: Shard)
 def _rank(logits: Tensor, head: Head, k: int, options: Options) -> tuple[Tensor, Tensor]:
     z = scores(logits, head.rows, head.scalars, options)
     top, indices = best(z, k, options.shard)
-    if options.loss in HINGES:
+    traits = TRAITS[options.loss]
+    if not traits.probabilistic:
         return top, indices
     if options.shard is not None:
         return _sharded_log_prob(z, top, head.link, options.shard), indices
-    if options.loss in ("softmax", "softmax+"):
+    if traits.squash is None:
         return z.log_softmax(1).gather(1, indices), indices
-    squashed = execute.forward(SQUASH, (z, head.link), options._replace(softcap=None), False)[0]
+    squashed = _mapped(SQUASH, (z, head.link), options._replace(softcap=None))
     values = squashed.gather(1, indices)
-    return values.log() if options.loss == "entmax" else values, indices
+    return values.log() if traits.squash == "prob" else values, indices
 
 
 def topk(head: Head, plan: Plan, k: int) -> tuple[Tensor, Tensor]:

@@ -1,16 +1,18 @@
 """The one place that chooses among the backends, and what each of them offers.
 
-A backend is a module with a pair of functions for each operation:
+There are four operations:
 
     loss    (input, target, weight, rows, scalars, link)   the row losses, reduced
     net     (input, rows, scalars)                         z, after the softcap
     squash  (input, link)                                  p for entmax, log p for "canonical"
     gev     (input, target, weight, pos_weight)            the elementwise losses, reduced
 
-    <operation>_forward(*operands, options, differentiable) -> (result, saved)
-    <operation>_backward(grad, saved, *operands, options, needs) -> a gradient for each operand
-    <operation>_saved_size(*operands, options) -> len(saved), by arithmetic that a symbolic row
-        count can pass through
+A backend is a module with two functions:
+
+    plan(operation, operands, options) -> Plan   for all operands with these shapes, strides, dtypes
+                                                 and device. It keeps none of the tensors.
+    saved_size(operation, operands, options)     len(saved), by arithmetic that a symbolic row count
+                                                 can pass through
 
 Operands arrive checked. `input` is (N, K) with unit column stride and any row stride, as is a
 probability target, which may have any float dtype. Labels are contiguous int64. Class weights,
@@ -26,24 +28,30 @@ operand's shape and dtype, or is None where `needs` is false.
 
 Under `options.shard`, `loss` and `net` call `all_reduce` in the same order on every rank. The loss
 and the gradients of `scalars` and `link` come out whole and equal on all ranks; the other
-gradients cover the local columns. Entmax and the hinges are never sharded.
+gradients cover the local columns. Only losses with a log-normaliser are sharded.
 """
 
 import functools
 import importlib.util
 import sys
+import warnings
 from pathlib import Path
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from . import cpu, reference
 
 _KERNELS = "legendretron_fast.kernels"
+# It comes with torch's GPU builds, and ROCm's goes by another distribution name.
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_OLDEST_CARD = (8, 0)  # that Triton supports
+_cards: dict[torch.device, bool] = {}
 
 
 @functools.cache
-def _load_triton() -> ModuleType:
+def load_triton() -> ModuleType:
     try:
         import triton  # noqa: F401
     except ImportError as error:
@@ -61,9 +69,43 @@ def _load_triton() -> ModuleType:
     return importlib.import_module(_KERNELS)
 
 
+def _ask_card(device: torch.device) -> bool:
+    return _HAS_TRITON and (
+        bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= _OLDEST_CARD
+    )
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether Triton runs on this GPU."""
+    if torch.compiler.is_compiling():
+        return _ask_card(device)
+    if device not in _cards:
+        _cards[device] = _ask_card(device)
+        if not _cards[device]:
+            cause = "Triton does not support this card" if _HAS_TRITON else "Triton is missing"
+            warnings.warn(
+                f"{cause}, so legendretron_fast runs plain PyTorch on {device}. The results are "
+                "the same, in more time and memory. backend='reference' silences this.",
+                stacklevel=1,
+            )
+    return _cards[device]
+
+
 def wants_reference(name: str, input: Tensor) -> bool:
     """Whether plain PyTorch runs this call: by name, or on a device that has no kernels."""
-    return name == "reference" or (name == "auto" and not (input.is_cpu or input.is_cuda))
+    if name != "auto":
+        return name == "reference"
+    return not (input.is_cpu or (input.is_cuda and has_kernels(input.device)))
+
+
+def on_host(name: str, input: Tensor) -> bool:
+    """Whether the host does this call's work, and so may look at values.
+
+    If not, a GPU does. That is whatever Triton's active driver drives, wherever its memory is.
+    """
+    if name != "triton" or not input.is_cpu:
+        return input.is_cpu
+    return not torch.compiler.is_compiling() and load_triton().INTERPRETED
 
 
 def choose(name: str, input: Tensor) -> ModuleType:
@@ -74,10 +116,4 @@ def choose(name: str, input: Tensor) -> ModuleType:
         return reference
     if name == "cpu":
         raise ValueError(f"backend 'cpu' takes CPU tensors, but input is on {input.device}")
-    kernels = _load_triton()
-    if not (input.is_cuda or (input.is_cpu and kernels.INTERPRETED)):
-        raise ValueError(
-            f"backend 'triton' takes GPU tensors, but input is on {input.device}; it takes CPU "
-            "tensors only if TRITON_INTERPRET=1 is set before triton is imported"
-        )
-    return kernels
+    return load_triton()  # whose plans refuse a device that they cannot run on

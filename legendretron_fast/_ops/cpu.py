@@ -6,178 +6,134 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._options import Options, accumulator
+from .._options import TRAITS, Options, accumulator
+from . import early
 from .extension import native
+from .operations import result_shape
+from .plan import Gradients, Operands, Plan, empty_gradient, empty_gradients, pattern
 
-_Gradients = tuple[Tensor | None, ...]
-
-
-def _launch(kernel: Any, options: Options, *tensors: Tensor | None) -> None:
-    shard, exchange = options.shard, None
-    if shard is not None:
-
-        def exchange(array: Any) -> None:
-            shard.all_reduce(torch.from_numpy(array))
-
-    kernel(options, torch.get_num_threads(), exchange, *tensors)
+# Up to this size of the net's rows, or without a net of one row of logits, a thread's working set
+# fits a 1 MiB cache.
+_ONE_PASS_NET_BYTES, _ONE_PASS_ROW_BYTES = 320_000, 2**17
+# An upstream gradient other than 1 takes a further pass over the logits' gradient. Without a net
+# that would outweigh the saving, unless the logits and their gradient fit a 32 MiB cache.
+_ONE_PASS_INPUT_BYTES = 2**24
 
 
-def _saved_size(input: Tensor, rows: Tensor | None, link: Tensor | None) -> int:
+def saved_size(operation: str, operands: Operands, options: Options) -> int:
+    if operation == "gev":
+        return 0
+    rows = {"loss": operands[-3:], "net": operands[1:]}.get(operation, [None])[0]
+    link = None if operation == "net" else operands[-1]
     blocks, units = (0, 0) if rows is None else (rows.shape[0], rows.shape[1] - 1)
     terms = 0 if link is None else link.shape[1] + 1
     fixed, per_row = native.saved_size(int(blocks), int(blocks * units), int(terms))
-    return fixed + per_row * input.shape[0]
+    return fixed + per_row * operands[0].shape[0]
 
 
-def _empty(input: Tensor, size: Any, dtype: torch.dtype) -> Tensor:
-    return input.new_empty(size) if dtype is input.dtype else input.new_empty(size, dtype=dtype)
+class _Plan(Plan):
+    """The net alone and the prediction maps, and what the losses share with them."""
+
+    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
+        input, shard = operands[0], options.shard
+        self.options = options
+        self.exchange = shard and (lambda array: shard.all_reduce(torch.from_numpy(array)))
+        dtype = options.out_dtype or input.dtype
+        self.result = pattern(result_shape(operation, input, options), dtype, input.device)
+        size = saved_size(operation, operands, options)
+        self.saved = pattern([size], accumulator(input.dtype), input.device)
+        self.kernels = (
+            getattr(native, operation + "_forward"),
+            getattr(native, operation + "_backward"),
+        )
+
+    def launch(self, kernel: Any, *tensors: Tensor | None) -> None:
+        kernel(self.options, torch.get_num_threads(), self.exchange, *tensors)
+
+    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
+        result, saved = torch.empty_like(self.result), torch.empty_like(self.saved)
+        self.launch(self.kernels[0], *operands, saved, result)
+        return result, saved
+
+    def backward(
+        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        grads = empty_gradients(operands, needs)
+        by_row = grad if grad.stride(1) == 1 else grad.contiguous()
+        self.launch(self.kernels[1], *operands, saved, by_row, *grads)
+        return grads
 
 
-def _gradients(operands: Sequence[Tensor | None], needs: Sequence[bool]) -> _Gradients:
-    return tuple(
-        [
-            torch.empty_like(t, memory_format=torch.contiguous_format)
-            if need and t is not None
-            else None
-            for t, need in zip(operands, needs, strict=False)
-        ]
+def _suits_one_pass(operands: Operands, options: Options) -> bool:
+    input, target, _, rows, _, link = operands
+    if rows is None:
+        most = min(_ONE_PASS_INPUT_BYTES, len(input) * _ONE_PASS_ROW_BYTES)
+        fits = input.nbytes <= most and not TRAITS[options.loss].fixed_class
+    else:
+        fits = link is None and not options.z_loss and rows.nbytes <= _ONE_PASS_NET_BYTES
+    return (
+        fits
+        and input.element_size() >= 4  # half precision must be scaled before it is rounded
+        and not (target.is_floating_point() or options.label_smoothing)
+        and options.reduction != "none"
+        and options.shard is None
     )
 
 
-def _by_row(grad: Tensor) -> Tensor:
-    return grad if grad.stride(1) == 1 else grad.contiguous()
+class _Loss(_Plan):
+    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
+        super().__init__(operation, operands, options)
+        self.early = _suits_one_pass(operands, options)
+
+    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
+        loss, saved = torch.empty_like(self.result), torch.empty_like(self.saved)
+        self.launch(
+            self.kernels[0] if differentiable else native.loss_value, *operands, saved, loss
+        )
+        return loss, saved
+
+    def backward(
+        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        grads = d_input, d_target, _, d_rows, d_scalars, d_link = empty_gradients(operands, needs)
+        outputs = d_input, d_target, d_rows, d_scalars, d_link
+        self.launch(self.kernels[1], *operands, saved, grad, *outputs)
+        return grads
+
+    def forward_early(self, operands: Operands) -> tuple[Tensor, Gradients]:
+        input, _, _, rows, scalars, link = operands
+        loss, d_input = torch.empty_like(self.result), empty_gradient(input)
+        d_rows = d_scalars = d_link = None
+        if rows is not None:
+            d_rows, d_scalars = torch.empty_like(rows), torch.empty_like(scalars)
+        elif link is not None:
+            d_link = torch.empty_like(link)
+        outputs = loss, d_input, d_rows, d_scalars, d_link
+        native.loss_with_gradients(self.options, torch.get_num_threads(), None, *operands, *outputs)
+        return loss, (d_input, None, None, d_rows, d_scalars, d_link)
+
+    def backward_early(
+        self, grad: Tensor, prepared: Gradients, operands: Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        if early.scale(prepared, grad):
+            return prepared
+        return self.backward(grad, self.forward(operands, True)[1], operands, needs)
 
 
-def loss_saved_size(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    rows: Tensor | None,
-    scalars: Tensor | None,
-    link: Tensor | None,
-    options: Options,
-) -> int:
-    return _saved_size(input, rows, link)
+class _GEV(_Plan):
+    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
+        loss = torch.empty_like(self.result)
+        self.launch(self.kernels[0], *operands, loss)
+        return loss, torch.empty_like(self.saved)
+
+    def backward(
+        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        grads = empty_gradients(operands, needs)
+        self.launch(self.kernels[1], *operands, grad.contiguous(), *grads[:2])
+        return grads
 
 
-def loss_forward(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    rows: Tensor | None,
-    scalars: Tensor | None,
-    link: Tensor | None,
-    options: Options,
-    differentiable: bool,
-) -> tuple[Tensor, Tensor]:
-    shape = (input.shape[0],) if options.reduction == "none" else ()
-    loss = _empty(input, shape, options.out_dtype or input.dtype)
-    saved = _empty(input, _saved_size(input, rows, link), accumulator(input.dtype))
-    kernel = native.loss_forward if differentiable else native.loss_value
-    _launch(kernel, options, input, target, weight, rows, scalars, link, saved, loss)
-    return loss, saved
-
-
-def loss_backward(
-    grad: Tensor,
-    saved: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    rows: Tensor | None,
-    scalars: Tensor | None,
-    link: Tensor | None,
-    options: Options,
-    needs: Sequence[bool],
-) -> _Gradients:
-    operands = input, target, weight, rows, scalars, link
-    grads = _gradients(operands, needs)
-    _launch(native.loss_backward, options, *operands, saved, grad, *grads[:2], *grads[3:])
-    return grads
-
-
-def net_saved_size(input: Tensor, rows: Tensor, scalars: Tensor, options: Options) -> int:
-    return _saved_size(input, rows, None)
-
-
-def net_forward(
-    input: Tensor, rows: Tensor, scalars: Tensor, options: Options, differentiable: bool
-) -> tuple[Tensor, Tensor]:
-    z = _empty(input, input.shape, options.out_dtype or input.dtype)
-    saved = _empty(input, _saved_size(input, rows, None), accumulator(input.dtype))
-    _launch(native.net_forward, options, input, rows, scalars, saved, z)
-    return z, saved
-
-
-def net_backward(
-    grad: Tensor,
-    saved: Tensor,
-    input: Tensor,
-    rows: Tensor,
-    scalars: Tensor,
-    options: Options,
-    needs: Sequence[bool],
-) -> _Gradients:
-    grads = _gradients((input, rows, scalars), needs)
-    _launch(native.net_backward, options, input, rows, scalars, saved, _by_row(grad), *grads)
-    return grads
-
-
-def squash_saved_size(input: Tensor, link: Tensor | None, options: Options) -> int:
-    return _saved_size(input, None, link)
-
-
-def squash_forward(
-    input: Tensor, link: Tensor | None, options: Options, differentiable: bool
-) -> tuple[Tensor, Tensor]:
-    result = _empty(input, input.shape, options.out_dtype or input.dtype)
-    saved = _empty(input, _saved_size(input, None, link), accumulator(input.dtype))
-    _launch(native.squash_forward, options, input, link, saved, result)
-    return result, saved
-
-
-def squash_backward(
-    grad: Tensor,
-    saved: Tensor,
-    input: Tensor,
-    link: Tensor | None,
-    options: Options,
-    needs: Sequence[bool],
-) -> _Gradients:
-    grads = _gradients((input, link), needs)
-    _launch(native.squash_backward, options, input, link, saved, _by_row(grad), *grads)
-    return grads
-
-
-def gev_saved_size(*_: object) -> int:
-    return 0
-
-
-def gev_forward(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    pos_weight: Tensor | None,
-    options: Options,
-    differentiable: bool,
-) -> tuple[Tensor, Tensor]:
-    shape = input.shape if options.reduction == "none" else ()
-    loss = _empty(input, shape, options.out_dtype or input.dtype)
-    _launch(native.gev_forward, options, input, target, weight, pos_weight, loss)
-    return loss, _empty(input, 0, accumulator(input.dtype))
-
-
-def gev_backward(
-    grad: Tensor,
-    saved: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    pos_weight: Tensor | None,
-    options: Options,
-    needs: Sequence[bool],
-) -> _Gradients:
-    operands = input, target, weight, pos_weight
-    grads = _gradients(operands, needs)
-    _launch(native.gev_backward, options, *operands, grad.contiguous(), *grads[:2])
-    return grads
+def plan(operation: str, operands: Operands, options: Options) -> Plan:
+    kind = {"loss": _Loss, "net": _Plan, "squash": _Plan, "gev": _GEV}[operation]
+    return kind(operation, operands, options)

@@ -9,23 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.torch_state import for_kernels
 from .._options import Options, accumulator
-from . import execute
+from . import reference
 from .backends import choose
-from .operations import OPERATIONS, Operands, Operation
+from .operations import OPERATIONS, Operation, result_shape
+from .plan import Gradients, Operands
+from .planning import planned
 
 # Every field of Options but the last, `shard`, which no schema can hold.
-_OPTIONS = (
+OPTIONS_SCHEMA = (
     "str loss, str reduction, int ignore_index, float label_smoothing, float z_loss, "
     "float? softcap, str backend, int width, str objective, bool pinned, float alpha, float xi, "
     "bool learn_scale, ScalarType? out_dtype"
 )
 
 
-def _result_shape(operation: Operation, input: Tensor, options: Options) -> Sequence[int]:
-    if operation.name in ("loss", "gev") and options.reduction != "none":
-        return ()
-    return input.shape[:1] if operation.name == "loss" else input.shape
+def flat_options(options: Options) -> tuple[Any, ...]:
+    """The arguments that `OPTIONS_SCHEMA` describes."""
+    return options[:-1]
 
 
 def _register(operation: Operation) -> None:
@@ -35,24 +37,26 @@ def _register(operation: Operation) -> None:
         return tuple(arguments[:count]), Options(*arguments[count:-1]), arguments[-1]
 
     def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-        return execute.forward(operation, *split(arguments))
+        operands, options, differentiable = split(arguments)
+        return planned(operation, operands, options, ()).forward(operands, differentiable)
 
     def fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         operands, options, _ = split(arguments)
         input = operands[0]
         operation.check(*operands, options)
-        shape = _result_shape(operation, input, options)
+        shape = result_shape(operation.name, input, options)
         size = 0
         if not input.is_meta:
-            backend = choose(options.backend, input)
-            size = getattr(backend, operation.name + "_saved_size")(*operands, options)
+            size = choose(options.backend, input).saved_size(operation.name, operands, options)
         result = input.new_empty(shape, dtype=options.out_dtype or input.dtype)
         return result, input.new_empty(size, dtype=accumulator(input.dtype))
 
     def backward(grad: Tensor, saved: Tensor, *arguments: Any) -> list[Tensor]:
         operands, options, needs = split(arguments)
         with torch.no_grad():
-            grads = execute.backward(operation, grad, saved, operands, options, needs)
+            plan, plain = planned(operation, operands, options, ()), for_kernels(grad)
+            assert plain is not None
+            grads = plan.backward(plain, saved, operands, tuple(needs))
         return [g.to(t.dtype) for g, t in zip(grads, operands, strict=True) if g is not None]
 
     def fake_backward(grad: Tensor, saved: Tensor, *arguments: Any) -> list[Tensor]:
@@ -72,7 +76,7 @@ def _register(operation: Operation) -> None:
         grads = run_backward(operation, grad, saved, tuple(operands), ctx.options, needs)
         return *grads, *[None] * len(Options._fields)
 
-    arguments = f"{operation.signature}, {_OPTIONS}"
+    arguments = f"{operation.signature}, {OPTIONS_SCHEMA}"
     schema = f"({arguments}, bool differentiable) -> (Tensor, Tensor)"
     op = torch.library.custom_op(name, forward, mutates_args=(), schema=schema)
     op.register_fake(fake_forward)
@@ -85,10 +89,10 @@ def _register(operation: Operation) -> None:
 def run_forward(
     operation: Operation, operands: Operands, options: Options, differentiable: bool
 ) -> tuple[Tensor, Tensor]:
-    """`execute.forward`, through the dispatcher."""
+    """`Plan.forward`, through the dispatcher."""
     operation.check(*operands, options)
     op = getattr(torch.ops.legendretron_fast, operation.name)
-    return op(*operands, *options[:-1], differentiable)
+    return op(*operands, *flat_options(options), differentiable)
 
 
 def run_backward(
@@ -98,13 +102,13 @@ def run_backward(
     operands: Operands,
     options: Options,
     needs: Sequence[bool],
-) -> tuple[Tensor | None, ...]:
-    """`execute.backward`, through the dispatcher."""
+) -> Gradients:
+    """`Plan.backward`, through the dispatcher."""
     if torch.is_grad_enabled():
-        return execute.backward(operation, grad, saved, operands, options, needs)
+        return reference.differentiate(operation.name, grad, operands, options, needs)
     needs = list(needs[: len(operands)])
     op = getattr(torch.ops.legendretron_fast, operation.name + "_backward")
-    grads = list(op(grad, saved, *operands, *options[:-1], needs))
+    grads = list(op(grad, saved, *operands, *flat_options(options), needs))
     return tuple([grads.pop(0) if need else None for need in needs])
 
 

@@ -1,15 +1,14 @@
 """The four fused operations, and how their operands are made fit for a backend."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core.checks import check_gev, check_loss, check_net, check_squash
-from .._options import accumulator
-
-Operands = tuple[Any, ...]
+from .._options import Options, accumulator
+from .plan import Operands
 
 
 class Operation(NamedTuple):
@@ -19,14 +18,20 @@ class Operation(NamedTuple):
     conform: Callable[..., Operands]
 
 
+def result_shape(operation: str, input: Tensor, options: Options) -> Sequence[int]:
+    if operation in ("loss", "gev") and options.reduction != "none":
+        return ()
+    return input.shape[:1] if operation == "loss" else input.shape
+
+
 def _by_row(matrix: Tensor) -> Tensor:
-    return matrix.resolve_neg() if matrix.stride(1) == 1 else matrix.contiguous()
+    return (matrix if matrix.stride(1) == 1 else matrix.contiguous()).resolve_neg()
 
 
 def _packed(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if tensor is None or (tensor.dtype is dtype and tensor.is_contiguous()):
+    if tensor is None or (tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg()):
         return tensor
-    return tensor.to(dtype).contiguous()
+    return tensor.to(dtype).contiguous().resolve_neg()
 
 
 def _conform_loss(input: Tensor, target: Tensor, *parameters: Tensor | None) -> Operands:
@@ -47,11 +52,15 @@ def _cycle(weight: Tensor | None, input: Tensor) -> Tensor | None:
     while weight.dim() and weight.shape[0] == 1:
         weight = weight[0]
     weight = weight.expand(input.shape[input.dim() - weight.dim() :])
-    return weight.to(accumulator(input.dtype)).contiguous().view(-1)
+    return weight.to(accumulator(input.dtype)).contiguous().resolve_neg().view(-1)
 
 
 def _conform_gev(input: Tensor, target: Tensor, *weights: Tensor | None) -> Operands:
-    return input.contiguous(), target.contiguous(), *[_cycle(w, input) for w in weights]
+    return (
+        _packed(input, input.dtype),
+        _packed(target, target.dtype),
+        *[_cycle(w, input) for w in weights],
+    )
 
 
 LOSS = Operation(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from .._core.checks import check_labels
 from .._options import Options, accumulator, class_count
 from ..reference import gev, pipeline
+from .plan import Gradients, Operands, Plan
 
 _TWINS: dict[str, Callable[..., Tensor]] = {
     "loss": pipeline.loss,
@@ -33,33 +33,48 @@ def evaluate(operation: str, operands: Sequence[Any], options: Options) -> Tenso
         None if t is None else t.to(dtype if t.is_floating_point() else torch.int64)
         for t in operands
     ]
-    if operation == "loss" and not operands[1].is_floating_point():
+    # After Triton's forward pass, as in a double backward, a bad label stays a NaN.
+    if operation == "loss" and not operands[1].is_floating_point() and options.backend != "triton":
         check_labels(operands[1], class_count(input.shape[1], options), options.ignore_index)
     device = input.device.type
     with nullcontext() if input.is_meta else torch.autocast(device, enabled=False):
         return _TWINS[operation](*wide, options).to(options.out_dtype or input.dtype)
 
 
+def _apart(tensor: Tensor) -> Tensor:
+    # A view keeps the gradients apart when one operand was computed from another.
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
 def differentiate(
     operation: str, grad: Tensor, operands: Sequence[Any], options: Options, needs: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
+) -> Gradients:
     """Gradients of the operands, themselves differentiable when grad mode is on."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Views keep the gradients apart when one operand was computed from another.
-        own = [t.view_as(t) if need else t for t, need in zip(operands, needs, strict=False)]
+        own = [_apart(t) if need else t for t, need in zip(operands, needs, strict=False)]
         result = evaluate(operation, own, options)
     wanted = [t for t, need in zip(own, needs, strict=False) if need]
     grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph))
     return tuple(next(grads) if need else None for need in needs[: len(operands)])
 
 
-def _forward(operation: str, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *operands, options, _ = arguments
-    return evaluate(operation, operands, options), operands[0].new_empty(0)
+class _Plan(Plan):
+    def __init__(self, operation: str, options: Options) -> None:
+        self.operation, self.options = operation, options
+
+    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
+        return evaluate(self.operation, operands, self.options), operands[0].new_empty(0)
+
+    def backward(
+        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        return differentiate(self.operation, grad, operands, self.options, needs)
 
 
-loss_forward = partial(_forward, "loss")
-net_forward = partial(_forward, "net")
-squash_forward = partial(_forward, "squash")
-gev_forward = partial(_forward, "gev")
+def plan(operation: str, operands: Operands, options: Options) -> Plan:
+    return _Plan(operation, options)
+
+
+def saved_size(operation: str, operands: Operands, options: Options) -> int:
+    return 0

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 _EPOCHS_PER_DECAY = 4
 
@@ -64,22 +65,23 @@ class _Adam:
         self.weight_decay = weight_decay
         self.means = [torch.zeros_like(p) for p in self.parameters]
         self.squares = [torch.zeros_like(p) for p in self.parameters]
-        self.count = torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
+        device = self.parameters[0].device
+        self.counts = [torch.zeros((), dtype=torch.float32, device=device) for _ in self.parameters]
 
     def step(self, loss: Tensor, rate: float) -> None:
         for parameter in self.parameters:
             parameter.grad = None
         loss.backward()
-        self.count += 1
         grads: Any = [p.grad for p in self.parameters]
         with torch.no_grad():
-            torch._fused_adam_(
+            adam(
                 self.parameters,
                 grads,
                 self.means,
                 self.squares,
                 [],
-                [self.count] * len(grads),
+                self.counts,
+                fused=True,
                 lr=rate,
                 beta1=0.9,
                 beta2=0.999,
@@ -110,7 +112,7 @@ def train(
 
     The rows are shuffled by torch's global generator.
     """
-    adam = _Adam([*model.parameters(), *criterion.parameters()], recipe.weight_decay)
+    optimiser = _Adam([*model.parameters(), *criterion.parameters()], recipe.weight_decay)
     history: list[float] = []
     for epoch in range(recipe.epochs):
         batches = torch.randperm(len(labels)).to(labels.device).split(recipe.batch_size)
@@ -121,7 +123,7 @@ def train(
                 loss = criterion(scores, labels.index_select(0, rows))
                 if row_weights is not None:
                     loss = (loss.flatten() * row_weights.index_select(0, rows)).mean()
-                adam.step(loss, recipe.rate(epoch + index / len(batches)))
+                optimiser.step(loss, recipe.rate(epoch + index / len(batches)))
                 losses.append(loss.detach())
         history.append(float(torch.stack(losses).mean()))
         if not math.isfinite(history[-1]):
@@ -131,7 +133,7 @@ def train(
             )
         if on_epoch is not None and on_epoch(epoch + 1, history[-1]):
             break
-    for parameter in adam.parameters:
+    for parameter in optimiser.parameters:
         parameter.grad = None
     return history
 

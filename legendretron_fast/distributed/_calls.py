@@ -11,7 +11,7 @@ from .._core.checks import check_float, check_loss
 from .._core.shapes import as_rows, class_dim
 from .._head.checks import checked
 from .._head.chunks import Head, Plan
-from .._options import Options, Shard
+from .._options import TRAITS, Options, Shard
 from ._peers import Peers, Report
 
 
@@ -65,7 +65,7 @@ def _own(loss: Any) -> tuple[Any, Any, Any, Any]:
 
 def _total(loss: Any, name: str, sharded: Any, dim: int) -> int | None:
     """The number of logits over all ranks, if an argument says."""
-    fixed, claims = loss._options().loss == "softmax+", {}
+    fixed, claims = TRAITS[loss._options().loss].fixed_class, {}
     if isinstance(sharded, DTensor):
         claims[f"the DTensor {name}"] = sharded.shape[dim]
     if hasattr(loss, "num_classes"):

@@ -14,7 +14,7 @@ from .._core.checks import check_count
 from .._core.shapes import as_rows
 from .._head import paper_init, top
 from .._head.chunks import Head, Plan
-from .._options import MAX_CLASSES, NET_LOSSES
+from .._options import MAX_CLASSES, TRAITS
 from ..functional._rows import row_loss
 from ..modules.base import MulticlassLoss
 from . import _calls, _state
@@ -110,7 +110,7 @@ def _sharded_class(unsharded: type) -> type:
 
 
 def _report(loss: Any, peers: Peers, local_logits: int | None) -> tuple[None, Report]:
-    if not (isinstance(loss, MulticlassLoss) and loss._options().loss in NET_LOSSES):
+    if not (isinstance(loss, MulticlassLoss) and TRAITS[loss._options().loss].normalised):
         raise TypeError(
             "loss must be a CrossEntropyLoss, LegendreTronLoss or CanonicalLinkLoss of "
             f"legendretron_fast; got {type(loss).__module__}.{type(loss).__name__}"

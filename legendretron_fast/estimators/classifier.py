@@ -17,7 +17,7 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._options import BACKENDS, HINGES
+from .._options import BACKENDS, TRAITS
 from .._train import named_losses
 from .._train.loop import PAPER_RECIPE, Linear, Recipe, train
 from . import _saved
@@ -274,7 +274,7 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         best = [self.loss_.predict(x).long().flatten().numpy() for x in self._logits(X)]
         return self.classes_[np.concatenate(best)]
 
-    @available_if(lambda self: self.loss not in HINGES)
+    @available_if(lambda self: self.loss not in TRAITS or TRAITS[self.loss].probabilistic)
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities, with a column for each of `classes_`."""
         p = np.concatenate([self.loss_.prob(x).numpy() for x in self._logits(X)])

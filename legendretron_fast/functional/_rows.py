@@ -5,10 +5,9 @@ from torch import Tensor
 
 from .._core.checks import FLOATS
 from .._core.shapes import as_rows, class_dim
-from .._ops.direct import try_loss
 from .._ops.operations import LOSS, Operation
-from .._ops.route import route
 from .._options import Options
+from ..autograd import _apply
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:
@@ -16,7 +15,9 @@ def _autocast_dtype(tensor: Tensor) -> torch.dtype:
     dtype = tensor.dtype
     if dtype is torch.float32 or dtype is torch.float64 or tensor.is_meta:
         return dtype
-    return torch.float32 if torch.is_autocast_enabled(tensor.device.type) else dtype
+    # Reading a device's type costs as much as the rest of this file.
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    return torch.float32 if torch.is_autocast_enabled(device) else dtype
 
 
 def with_result_dtype(options: Options, input: Tensor, *others: Tensor | None) -> Options:
@@ -40,9 +41,6 @@ def row_loss(
     options: Options,
 ) -> Tensor:
     """`FusedLoss`, over all of `nn.CrossEntropyLoss`'s shapes."""
-    loss = try_loss(input, target, weight, rows, scalars, link, options)
-    if loss is not None:
-        return loss
     shape = None
     if not (isinstance(input, Tensor) and input.dim() == 2):
         input, target, shape = as_rows(input, target)
@@ -50,7 +48,7 @@ def row_loss(
         options = with_result_dtype(options, input, target, weight)
     elif input.dtype is not torch.float32:
         options = with_result_dtype(options, input)
-    loss = route(LOSS, (input, target, weight, rows, scalars, link), options)
+    loss = _apply(LOSS, (input, target, weight, rows, scalars, link), options)
     return loss if shape is None or options.reduction != "none" else loss.view(shape)
 
 
@@ -66,5 +64,5 @@ def row_map(
     dim = default if dim is None else dim
     moved = input.movedim(dim, -1)
     rows = moved.unsqueeze(0).flatten(0, -2)
-    result = route(operation, (rows, *parameters), with_result_dtype(options, input))
+    result = _apply(operation, (rows, *parameters), with_result_dtype(options, input))
     return result.view(moved.shape).movedim(-1, dim)

@@ -1,8 +1,8 @@
 """Cross-entropy: the fused kernels with no net."""
 
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
 
+from .._core.torch_state import legacy_reduction
 from .._options import Options
 from ._rows import row_loss
 
@@ -29,6 +29,6 @@ def cross_entropy(
         backend: "auto" goes by the device; "cpu", "triton" and "reference" run or raise.
     """
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
+        reduction = legacy_reduction(size_average, reduce)
     options = Options("softmax", reduction, ignore_index, label_smoothing, z_loss, softcap, backend)
     return row_loss(input, target, weight, None, None, None, options)

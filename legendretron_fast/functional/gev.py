@@ -4,8 +4,8 @@ from torch import Tensor
 
 from .._core.checks import check_float, check_xi
 from .._ops.operations import GEV
-from .._ops.route import route
 from .._options import Options, accumulator
+from ..autograd import _apply
 from ..reference import gev
 from ._rows import with_result_dtype
 
@@ -23,7 +23,7 @@ def gev_loss(
     """The loss of `GEVLoss`. The keywords are those of `binary_cross_entropy_with_logits`."""
     check_float("input", input, input)
     options = Options(reduction=reduction, backend=backend, xi=xi)
-    return route(
+    return _apply(
         GEV, (input, target, weight, pos_weight), with_result_dtype(options, input, target)
     )
 

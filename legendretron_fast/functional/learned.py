@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_float, check_positive
+from .._ops.backends import on_host
 from .._ops.operations import NET, SQUASH
 from .._options import Options
 from ._rows import row_loss, row_map
 
 
-def _stack_link(pairs: tuple[Tensor, Tensor]) -> Tensor:
+def _stack_link(pairs: tuple[Tensor, Tensor], backend: str) -> Tensor:
     weights, rates = pairs
     check_float("the link's weights", weights, weights)
     check_float("the link's rates", rates, rates)
@@ -19,7 +20,8 @@ def _stack_link(pairs: tuple[Tensor, Tensor]) -> Tensor:
             f"{tuple(weights.shape)} on {weights.device} and {tuple(rates.shape)} on {rates.device}"
         )
     link = torch.stack([weights, rates])
-    check_positive(link)
+    if on_host(backend, link):
+        check_positive(link)
     return link
 
 
@@ -70,7 +72,7 @@ def legendretron_loss(
     """
     common = reduction, ignore_index, label_smoothing, z_loss, softcap, backend
     options = Options(squash, *common, width, objective, learn_scale=learn_scale)
-    pairs = None if link is None else _stack_link(link)
+    pairs = None if link is None else _stack_link(link, backend)
     return row_loss(input, target, weight, rows, scalars, pairs, options)
 
 
@@ -97,7 +99,9 @@ def canonical_link_loss(
     """
     common = reduction, ignore_index, label_smoothing, z_loss, softcap, backend
     options = Options("canonical", *common, objective=objective)
-    return row_loss(input, target, weight, None, None, _stack_link((weights, rates)), options)
+    return row_loss(
+        input, target, weight, None, None, _stack_link((weights, rates), backend), options
+    )
 
 
 def canonical_log_prob(
@@ -105,4 +109,4 @@ def canonical_log_prob(
 ) -> Tensor:
     """The canonical link's log-probabilities along `dim`."""
     options = Options("canonical", backend=backend)
-    return row_map(SQUASH, input, (_stack_link((weights, rates)),), options, dim)
+    return row_map(SQUASH, input, (_stack_link((weights, rates), backend),), options, dim)

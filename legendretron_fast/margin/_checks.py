@@ -6,7 +6,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._core.checks import check_float, readable
+from .._core.checks import check_float
+from .._core.torch_state import readable
 from .._options import Options
 from ..functional._rows import with_result_dtype
 

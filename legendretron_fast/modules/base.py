@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules.loss import _Loss
 
 from .._core.checks import check_options
 from .._core.shapes import class_dim
+from .._core.torch_state import Loss
 from .._options import Options
 from ..functional._rows import row_loss
 
@@ -13,7 +13,7 @@ from ..functional._rows import row_loss
 Learned = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-class MulticlassLoss(_Loss):
+class MulticlassLoss(Loss):
     """A loss on the fused row pipeline, with `nn.CrossEntropyLoss`'s options.
 
     A subclass says which loss it is through `_options`, and gives its parameters through

@@ -1,9 +1,9 @@
 """The multiclass losses that have nothing to learn."""
 
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
 
 from .._core.shapes import class_dim
+from .._core.torch_state import legacy_reduction
 from .._ops.operations import SQUASH
 from .._options import Options
 from ..functional._rows import row_map, with_result_dtype
@@ -28,7 +28,7 @@ class CrossEntropyLoss(MulticlassLoss):
         backend: str = "auto",
     ) -> None:
         if size_average is not None or reduce is not None:
-            reduction = legacy_get_string(size_average, reduce)
+            reduction = legacy_reduction(size_average, reduce)
         super().__init__(weight, ignore_index, reduction, label_smoothing, z_loss, softcap, backend)
         self._validate()
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 
 def hinge_losses(kind: str, scores: Tensor, labels: Tensor) -> Tensor:
+    if kind not in ("weston_watkins", "crammer_singer", "lee_lin_wahba"):
+        raise ValueError(f"the reference has no loss {kind!r}")
     own = scores.gather(-1, labels[:, None])
     if kind == "lee_lin_wahba":
         masked = scores == -torch.inf

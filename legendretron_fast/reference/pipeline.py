@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._options import HINGES, Options, class_count
+from .._core.checks import check_choice
+from .._options import TRAITS, Options, class_count
 from . import canonical, softmax, sparse
 from .hinge import hinge_losses
 from .net import monotone_net
@@ -18,7 +19,7 @@ def net(input: Tensor, rows: Tensor | None, scalars: Tensor | None, options: Opt
         input = capped.masked_fill(input == -torch.inf, -torch.inf)
     if rows is None or scalars is None:
         return input
-    centered = options.loss != "softmax+"
+    centered = not TRAITS[options.loss].fixed_class
     return monotone_net(
         input,
         rows,
@@ -39,7 +40,9 @@ def squash(input: Tensor, link: Tensor | None, options: Options) -> Tensor:
     z = net(input, None, None, options)
     if options.loss == "entmax":
         return sparse.entmax(z, options.alpha)
-    return canonical.canonical_log_prob(z, *_pairs(link, z.shape[-1], options))
+    if options.loss == "canonical":
+        return canonical.canonical_log_prob(z, *_pairs(link, z.shape[-1], options))
+    raise ValueError(f"the reference has no map for the loss {options.loss!r}")
 
 
 def _class_losses(z: Tensor, link: Tensor | None, options: Options) -> Tensor:
@@ -48,9 +51,9 @@ def _class_losses(z: Tensor, link: Tensor | None, options: Options) -> Tensor:
     if options.loss == "canonical":
         w, s = _pairs(link, z.shape[-1], options)
         return canonical.class_losses(z, w, s, options.objective, options.z_loss)
-    return softmax.class_losses(
-        F.pad(z, (0, 1)) if options.loss == "softmax+" else z, options.z_loss
-    )
+    if options.loss in ("softmax", "softmax+"):
+        return softmax.class_losses(F.pad(z, (0, TRAITS[options.loss].fixed_class)), options.z_loss)
+    raise ValueError(f"the reference has no loss {options.loss!r}")
 
 
 def _spread_losses(
@@ -77,6 +80,7 @@ def loss(
     options: Options,
 ) -> Tensor:
     """The twin of `autograd.FusedLoss.apply`, computed in the dtype of its arguments."""
+    check_choice("loss", options.loss, TRAITS)
     if target.is_floating_point():
         losses = _spread_losses(net(input, rows, scalars, options), target, weight, link, options)
         return reduce(losses, input.shape[0], options.reduction)
@@ -86,7 +90,7 @@ def loss(
     z = net(input.masked_fill(ignored[:, None], 0.0), rows, scalars, options)
     weights = z.new_ones(class_count(z.shape[1], options)) if weight is None else weight
     row_weight = weights.gather(0, labels)  # refuses a label out of range
-    if options.loss in HINGES:
+    if not TRAITS[options.loss].probabilistic:
         losses = row_weight * hinge_losses(options.loss, z, labels)
     elif options.label_smoothing:
         losses = _spread_losses(z, labels, weight, link, options)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from legendretron_fast._benchmark import cases, measure
-from legendretron_fast._ops import direct
 from legendretron_fast._train.loop import Recipe
+from legendretron_fast.autograd import FusedLoss
 from legendretron_fast.cli import check, demo, main
 
 
@@ -21,12 +21,12 @@ def test_check_passes(capsys):
 
 
 def test_check_fails_on_a_wrong_gradient(capsys, monkeypatch):
-    right = direct.DirectLoss.backward
+    right = FusedLoss.backward
 
     def wrong(ctx, grad):
         return tuple(g if g is None else 1.01 * g for g in right(ctx, grad))
 
-    monkeypatch.setattr(direct.DirectLoss, "backward", staticmethod(wrong))
+    monkeypatch.setattr(FusedLoss, "backward", staticmethod(wrong))
     monkeypatch.setattr(check, "_CASES", {"legendretron": ("legendretron", {})})
     assert main(["check"]) == 1
     assert "legendretron, gradcheck: wrong gradient" in capsys.readouterr().out

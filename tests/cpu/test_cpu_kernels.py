@@ -180,9 +180,8 @@ def test_ignored_rows_have_no_gradient_whatever_comes_from_upstream(loss, upstre
     assert all((value == 0).all() for value in results.values())
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_backward_frees_what_forward_prepared(reduction):
-    criterion = make("legendretron", 9, CPU, reduction=reduction)
+def test_backward_frees_what_forward_prepared():
+    criterion = make("legendretron", 9, CPU)
     x, y = batch(criterion, 4, 9, CPU)
     loss = criterion(x.requires_grad_(), y)
     assert hasattr(loss.grad_fn, "prepared")

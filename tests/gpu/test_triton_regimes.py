@@ -6,11 +6,11 @@ import torch
 from support import Backend, assert_accurate, assert_close, batch, evaluate, make, twin
 
 import legendretron_fast as lf
-from legendretron_fast._ops.backends import _load_triton
+from legendretron_fast._ops.backends import load_triton
 from legendretron_fast._options import Options
 
 pytest.importorskip("triton")
-kernels = _load_triton()
+kernels = load_triton()
 TRITON = Backend("triton", "cpu" if kernels.INTERPRETED else "cuda")
 interpreted_only = pytest.mark.skipif(not kernels.INTERPRETED, reason="changes the interpreter")
 

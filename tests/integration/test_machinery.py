@@ -11,7 +11,6 @@ from torch.func import functional_call, grad, hessian, jvp, vmap
 from torch.utils.checkpoint import checkpoint
 
 import legendretron_fast as lf
-from legendretron_fast._ops import execute
 
 each_family = pytest.mark.parametrize(
     "loss", ["cross_entropy", "legendretron", "net_canonical", "canonical_fy", "entmax"]
@@ -99,10 +98,12 @@ def test_opcheck(name, fused):
 def test_no_gradient_work_without_grad_mode(loss, mode, fused, monkeypatch):
     criterion = make(loss, 9, fused)
     x, y = batch(criterion, 4, 9, fused)
-    expected, asked, forward = criterion(x, y).detach(), [], execute.forward
-    monkeypatch.setattr(execute, "forward", lambda *a: asked.append(a[-1]) or forward(*a))
+    trained = criterion(x.requires_grad_(), y)
+    expected, asked, kind = trained.detach(), [], type(trained.grad_fn.plan)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *a: asked.append(a[-1]) or forward(*a))
     with mode():
-        result = criterion(x.clone(), y)
+        result = criterion(x, y)
     assert asked == [False] and not result.requires_grad
     torch.testing.assert_close(result, expected)
 

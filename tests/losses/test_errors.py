@@ -8,7 +8,6 @@ import torch
 
 import legendretron_fast as lf
 
-# Logits that need a gradient try the direct route first, which must pass every fault on.
 X, Y = torch.zeros(4, 6, requires_grad=True), torch.zeros(4, dtype=torch.long)
 ROWS, SCALARS = torch.zeros(2, 9, 6), torch.zeros(2, 28)
 ONES = torch.ones(2)

@@ -1,0 +1,130 @@
+"""What torch is doing around a call, and the private names of torch that it takes to find out.
+
+Each private name has a fallback that is slower and safe, so a release that drops one costs speed
+and nothing else.
+"""
+
+import importlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+PRIVATE_NAMES: list[tuple[str, str]] = []  # every module and name asked for, for the tests
+
+
+def _private(module: str, name: str, fallback: Any) -> Any:
+    PRIVATE_NAMES.append((module, name))
+    try:
+        return getattr(importlib.import_module(module), name, fallback)
+    except ImportError:
+        return fallback
+
+
+class _Untransformable(torch.autograd.Function):
+    """torch.func refuses a Function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        pass
+
+
+def _refuses_a_function() -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    try:
+        _Untransformable.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+class _PlainLoss(nn.Module):
+    reduction = "mean"
+
+
+# Libraries that look for torch's losses know them by this base.
+Loss: Any = _private("torch.nn.modules.loss", "_Loss", _PlainLoss)
+# Whether this is inside a torch.func transform.
+transforming = _private("torch._C", "_are_functorch_transforms_active", _refuses_a_function)
+_dispatch_modes = _private("torch._C", "_len_torch_dispatch_stack", lambda: 1)
+_saved_tensor_hooks = _private("torch._C._autograd", "_top_saved_tensors_default_hooks", None)
+_HAS_DUAL_LEVEL = _private("torch.autograd.forward_ad", "_current_level", None) is not None
+_HAS_EXPORT_FLAG = _private("torch.compiler", "_is_exporting_flag", None) is not None
+
+# The modes. They are plain strings, since an Enum's members are slow to look up.
+EAGER = "eager"
+TRACED = "traced"  # torch.compile, a dispatch mode or a tensor subclass, which must see an op
+EXPORTED = "exported"  # torch.export or torch.jit.trace, whose program may run elsewhere
+TRANSFORMED = "transformed"  # torch.func or forward mode, which need more than a first derivative
+
+PLAIN = (Tensor, nn.Parameter)
+_is_compiling, _is_tracing = torch.compiler.is_compiling, torch.jit.is_tracing
+
+
+def _has_tangent(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def mode(operands: Sequence[Any]) -> str:
+    """How torch is running a call on `operands`, of which the first is the input."""
+    if transforming() or (
+        forward_ad._current_level >= 0 if _HAS_DUAL_LEVEL else any(map(_has_tangent, operands))
+    ):
+        return TRANSFORMED
+    if _is_compiling():
+        # In torch 2.11, `is_exporting()` is true under torch.compile too.
+        flag = torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else None
+        return EXPORTED if (torch.compiler.is_exporting() if flag is None else flag) else TRACED
+    if _is_tracing():
+        return EXPORTED
+    return TRACED if _dispatch_modes() or type(operands[0]) not in PLAIN else EAGER
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether reading the values neither waits for a GPU nor breaks a trace."""
+    return not (_is_compiling() or transforming()) and tensor.is_cpu and type(tensor) is Tensor
+
+
+def offloading() -> bool:
+    """Whether hooks take the saved tensors, as under checkpointing."""
+    return _saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None
+
+
+def for_kernels(grad: Tensor) -> Tensor | None:
+    """An upstream gradient with its values in its memory, or None if only autograd can take it.
+
+    A double backward turns grad mode on, and a batched gradient has no memory of its own. torch
+    also negates and zeroes some tensors lazily.
+    """
+    if torch.is_grad_enabled():
+        return None
+    try:
+        address = grad.data_ptr()
+    except RuntimeError:
+        return None
+    if not address:
+        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    return grad.resolve_neg() if grad.is_neg() else grad
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `module` is one of `nn.DataParallel`'s copies."""
+    return getattr(module, "_is_replica", False)
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """What torch's deprecated pair of arguments means, with a warning as torch gives one."""
+    reduces, averages = reduce is None or reduce, size_average is None or size_average
+    reduction = ("mean" if averages else "sum") if reduces else "none"
+    warnings.warn(
+        f"size_average and reduce are deprecated; pass reduction={reduction!r}", stacklevel=3
+    )
+    return reduction
