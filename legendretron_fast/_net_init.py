@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._core.net_layout import SCALE_FLOOR, unpack
-from .reference.net import blocks_of, monotone_net, sp
+from .reference.net import block_map, blocks_of, monotone_net, sp
 
 _IDENTITY_SCALE = 0.1  # of nn.Linear's
 _CONSTANT = 1e-5  # a unit with less spread than this over the batch keeps scale 1
@@ -100,12 +100,14 @@ def _moments(values: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
 def normalise(
     x: Tensor, counted: Tensor, rows: Tensor, scalars: Tensor, width: int, centered: bool
 ) -> Tensor:
-    """`scalars`, with each actnorm set to standardise its input over the counted rows of `x`."""
+    """`scalars`, with each actnorm set to standardise its input over the counted rows of `x`.
+
+    `x` is what the net reads, with its masks cleared.
+    """
     h = width // 2
     rows, scalars = rows.to(x.dtype), scalars.to(x.dtype, copy=True)
-    x = x.masked_fill(x == -torch.inf, 0.0)
     counted = (counted & x.isfinite().all(-1))[:, None]
-    for j, (units, linear, raw) in enumerate(blocks_of(rows, scalars, width, centered)):
+    for units, linear, raw in blocks_of(rows, scalars, width, centered):
         hidden = sp(x @ units[0].T + raw.bias[0])
         for below in range(len(units) - 1):
             t = x @ units[below + 1].T + raw.bias[below + 1]
@@ -118,5 +120,5 @@ def normalise(
             hidden = sp(torch.cat([linked, t[:, h:]], -1))
         potential = hidden @ sp(raw.out_weight) / width + x @ linear
         raw.out_log_scale.copy_(_moments(potential[:, None], counted)[1][0])
-        x = monotone_net(x, rows[j : j + 1], scalars[j : j + 1], width=width, centered=centered)
+        x = block_map(x, units, linear, raw, True)
     return scalars

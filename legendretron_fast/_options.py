@@ -38,6 +38,9 @@ MAX_CLASSES = 2**24  # every class index is then exact in float32
 MAX_ROWS = 2**31 - 1
 MIN_XI = -4
 
+# A logit this low is a mask. It takes in the usual −1e4, which bfloat16 rounds to −9,984.
+MASKED = -9000.0
+
 
 class Shard(NamedTuple):
     """Which classes this process holds, and how it adds arrays up with the other holders.

@@ -112,7 +112,7 @@ class Batch {
   Buffer<Index> source_;
 };
 
-// The n logits from `col` of a live row, soft-capped, and padded with `fill`.
+// The n logits from `col` of a live row, soft-capped but for masks, and padded with `fill`.
 // Returns whether any of them is masked.
 inline bool load_logits(const Batch& batch, Index row, Index col, Index n, Real fill, Real* x,
                         Index ahead) {
@@ -120,10 +120,10 @@ inline bool load_logits(const Batch& batch, Index row, Index col, Index n, Real 
   if (const Real cap = batch.call.softcap; cap != 0) {
     for (Index i = 0; i < n; i += kLanes) {
       const Vec v = load(x + i);
-      store(x + i, v == -kInf ? v : cap * tanh(v / cap));
+      store(x + i, v <= kMasked ? v : cap * tanh(v / cap));
     }
   }
-  return any_greater(splat(kLowest), low);
+  return any_greater(low <= kMasked ? splat(1) : Vec{}, Vec{});
 }
 
 // Takes the gradient of the capped logits `x` back through the softcap, and writes it out.
@@ -131,8 +131,8 @@ inline void store_gradient(const Batch& batch, Index row, Index col, Index n, co
                            Real* dx, Index ahead) {
   if (const Real cap = batch.call.softcap; cap != 0) {
     for (Index i = 0; i < n; i += kLanes) {
-      const Vec t = load(x + i) / cap;
-      store(dx + i, t == -kInf ? Vec{} : load(dx + i) * (1 - t * t));
+      const Vec v = load(x + i), t = v <= kMasked ? Vec{} : v / cap;
+      store(dx + i, v == -kInf ? Vec{} : load(dx + i) * (1 - t * t));
     }
   }
   store_span(batch.call.d_input, batch.source(row), col, n, dx, ahead);

@@ -24,10 +24,11 @@ class Canonical final : public RowLoss {
     const Real *first = reals(call.link), *second = first + free_;
     for (int k = 0; k < free_; ++k) {
       a_[k] = pinned_ ? first[k] - log(Real(call.shard.total)) : log(first[k]);
-      s_[k] = pinned_ ? 1 / (1 + exp(-second[k])) : second[k];
+      const Real raw = max(kLowestRawRate, second[k]);
+      s_[k] = pinned_ ? 1 / (1 + exp(-raw)) : second[k];
       // ∂a and ∂s in the stored parameters.
       slopes_[k] = pinned_ ? 1 : 1 / first[k];
-      slopes_[free_ + k] = pinned_ ? s_[k] / (1 + exp(second[k])) : 1;
+      slopes_[free_ + k] = !pinned_ ? 1 : second[k] < raw ? 0 : s_[k] / (1 + exp(raw));
     }
     if (pinned_) a_[free_] = 0, s_[free_] = 1;
     if (fenchel_young_) {
@@ -173,6 +174,8 @@ class Canonical final : public RowLoss {
   }
 
  private:
+  static constexpr Real kLowestRawRate = -80;  // as in reference/canonical.py
+
   enum { kMassSum, kLossSum, kFirstTermSum };  // then ρ_k and ν_k in turn
 
   struct Head : RowState {

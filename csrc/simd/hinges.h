@@ -1,5 +1,6 @@
 // The multiclass hinges: a sum or a maximum of [1 + z_j − pivot]₊ over the classes j but the label.
-// The pivot is the label's score, or for Lee-Lin-Wahba the mean of the unmasked scores.
+// The pivot is the label's score, or for Lee-Lin-Wahba the mean of the unmasked scores, or of the
+// finite ones if all are masked. It is kept as `top` + `mean`, so that equal huge scores are exact.
 #pragma once
 
 #include "simd/row_loss.h"
@@ -13,21 +14,22 @@ class Hinge final : public RowLoss {
   void scan(RowState& state, const Span& span) const override {
     State& s = static_cast<State&>(state);
     Real* const z = span.z;
-    s.pivot = s.own;
+    s.top = s.own;
     if (kind_ == Loss::kLeeLinWahba) {
+      s.top = largest(z, span.padded, kLowest);
       double sums[2];
-      accumulate(span.padded, sums, [z](Index i, Vec* sum) {
+      accumulate(span.padded, sums, [z, top = s.top, floor = left_out(s)](Index i, Vec* sum) {
         const Vec v = load(z + i);
-        sum[0] += v == -kInf ? Vec{} : v;
-        sum[1] += v == -kInf ? Vec{} : splat(1);
+        sum[0] += v <= floor ? Vec{} : v - top;
+        sum[1] += v <= floor ? Vec{} : splat(1);
       });
-      s.pivot = sums[0] / sums[1];
-      s.unmasked = sums[1];
+      s.members = max(Real(sums[1]), Real(1));
+      s.mean = sums[0] / s.members;
     }
     z[span.label] = -kInf;
     double sums[2];
-    accumulate(span.padded, sums, [z, pivot = s.pivot](Index i, Vec* sum) {
-      const Vec margin = max(Vec{}, 1 + (load(z + i) - pivot));
+    accumulate(span.padded, sums, [z, top = s.top, mean = s.mean](Index i, Vec* sum) {
+      const Vec margin = max(Vec{}, 1 + ((load(z + i) - top) - mean));
       sum[0] += margin;
       sum[1] += margin > 0 ? splat(1) : Vec{};
     });
@@ -44,26 +46,30 @@ class Hinge final : public RowLoss {
     const State& s = static_cast<const State&>(state);
     // NaN in the row spreads to its gradient, and a masked label has none.
     const Real unit = s.own == -kInf ? 0 : s.loss == s.loss ? scale * s.mass : s.loss;
-    const Real *const z = span.z, pivot = s.pivot;
+    const Real *const z = span.z, top = s.top, mean = s.mean, floor = left_out(s);
     const Index padded = span.padded;
     if (kind_ == Loss::kCrammerSinger) {
       for (Index i = 0; i < padded; i += kLanes) store(out + i, splat(0 * unit));
       if (s.active > 0) out[Index(s.worst)] = unit;
     } else {
-      const Real shared = kind_ == Loss::kLeeLinWahba ? -unit * s.active / s.unmasked : 0 * unit;
+      const Real shared = kind_ == Loss::kLeeLinWahba ? -unit * s.active / s.members : 0 * unit;
       for (Index i = 0; i < padded; i += kLanes) {
-        const Vec v = load(z + i), dz = 1 + (v - pivot) > 0 ? splat(unit + shared) : splat(shared);
-        store(out + i, v == -kInf ? Vec{} : dz);
+        const Vec v = load(z + i), direct = 1 + ((v - top) - mean) > 0 ? splat(unit) : Vec{};
+        store(out + i, v <= floor ? direct : direct + shared);
       }
     }
-    out[span.label] = -unit * s.active / (kind_ == Loss::kLeeLinWahba ? s.unmasked : 1);
+    const Real share = kind_ != Loss::kLeeLinWahba ? 1 : s.own <= floor ? 0 : 1 / s.members;
+    out[span.label] = -unit * s.active * share;
   }
 
  private:
   struct State : RowState {
-    Real pivot, loss, active, unmasked, worst;  // counts and indices are exact below 2^24
+    Real mean, loss, active, members, worst;  // counts and indices are exact below 2^24
   };
   static_assert(sizeof(State) <= SavedLayout(0, 0, 0).state * sizeof(Real));
+
+  // Scores up to this stay out of the mean.
+  static Real left_out(const State& s) { return s.top > kMasked ? kMasked : -kInf; }
 
   // The largest margin in place of their sum; the first class wins a tie.
   static void keep_worst(State& s, const Span& span) {
@@ -74,7 +80,7 @@ class Hinge final : public RowLoss {
     while (i + 1 < span.padded && span.z[i] != top) ++i;
     s.worst = i;
     s.active = 1;
-    if (s.loss == s.loss) s.loss = 1 + (top - s.pivot);
+    if (s.loss == s.loss) s.loss = 1 + (top - s.top);
   }
 
   Loss kind_;

@@ -20,7 +20,7 @@ void find_pull(const Batch& batch, const Saved& saved, const Effective& net,
         &net, [] {},
         [&] {
           upstream(t);
-          t.fill_masked(t.z, 0);
+          t.clear_masked();
           Real* out = pull + (task.split * batch.live + t.row) * units;
           add_dots(t.z, t.rows, t.w, units, t.padded, out, t.upcoming());
         });
@@ -99,7 +99,7 @@ class NetBackward {
     };
     t.each(&net_, on_block, [&] {
       upstream(t);
-      t.fill_masked(t.z, 0);
+      t.set_masked_aside();
       for (int r = t.rows; r < kTileRows; ++r) zero(t.z + r * kPitch, t.padded);
       const Real* du_tile = t.factors(1, du);
       if (learns_) d_alpha += add_tile(t, partial(task.group, t.col));
@@ -140,7 +140,7 @@ class NetBackward {
               next.prefetch(r, i);
               store(dz + r * kPitch + i, alpha * load(dz + r * kPitch + i) + sum);
             });
-    t.fill_masked(t.z, 0);
+    t.put_masked_back();
     for (int r = 0; r < t.rows; ++r) {
       store_gradient(batch_, t.row + r, t.col, t.n, t.x + r * kPitch, t.z + r * kPitch, 0);
     }

@@ -37,12 +37,13 @@ class NetOnePass {
         pitch_(pitch_of(call_)),
         sums_(sums),
         db_(sums + gram_rows_ * pitch_),
-        memory_((gram_rows_ + 2 + 2 * kRows) * pitch_, Fill::kNothing),
+        memory_((gram_rows_ + 2 + 3 * kRows) * pitch_, Fill::kNothing),
         w_(memory_),
         b_(w_ + gram_rows_ * pitch_),
         line_(b_ + pitch_),
         z_(line_ + pitch_),
         x_(z_ + kRows * pitch_),
+        aside_(x_ + kRows * pitch_),
         gram_(gram_rows_ * units_),
         small_(4 * kRows * units_) {}
 
@@ -94,10 +95,10 @@ class NetOnePass {
     }
   }
 
-  void fill_masked(int r, Real* values, Real fill) const {
-    if (!masked_[r]) return;
+  // Row r's logits with their masks, which stay in `line_` until the next call.
+  const Real* unclean(int r) const {
     load_span(call_.input, batch_.source(row_ + r), 0, cols_, 0, line_);
-    replace_masked(line_, padded_, fill, values);
+    return line_;
   }
 
   void step(const Effective& net, SmallNet& small, SmallNetSums& effective, Real* losses) {
@@ -106,7 +107,7 @@ class NetOnePass {
     Real *const u = small_, *const c = u + kRows * units_, *const du = c + kRows * units_;
     for (int r = 0; r < rows_; ++r) {
       masked_[r] = load_logits(batch_, row_ + r, 0, cols_, 0, x + r * pitch, 0);
-      if (masked_[r]) replace_masked(x + r * pitch, padded_, 0, x + r * pitch);
+      if (masked_[r]) clear_masks(x + r * pitch, padded_, x + r * pitch);
     }
     for (int r = rows_; r < kRows; ++r) zero(x + r * pitch, padded_);
 
@@ -153,14 +154,14 @@ class NetOnePass {
         },
         pitch);
     for (int r = 0; r < rows_; ++r) {
-      fill_masked(r, z + r * pitch, 0);
+      if (masked_[r]) put_masks_back(unclean(r), padded_, aside_ + r * pitch, z + r * pitch);
       store_gradient(batch_, row_ + r, 0, cols_, x + r * pitch, z + r * pitch, 0);
     }
   }
 
   // Returns the row's loss, and leaves dz as factor · z.
   Real squash(int r, Real* z, Real& factor) const {
-    fill_masked(r, z, -kInf);
+    if (masked_[r]) pass_masks(unclean(r), padded_, z);
     fill_padding(z, cols_, -kInf);
     const Index label = targets_.span(row_ + r, 0, cols_, z, nullptr).label;
     Softmax::State state = {};
@@ -171,7 +172,8 @@ class NetOnePass {
     Softmax::exponentiate(state, z, padded_, state.top);
     const Real loss = loss_.finish(state, nullptr);
     factor = state.factor / Real(targets_.divisor);
-    if (label >= 0 && state.own != -kInf) z[label] -= state.sum;
+    if (label >= 0) z[label] -= state.sum;
+    if (masked_[r]) set_masks_aside(line_, padded_, factor, z, aside_ + r * pitch_);
     return loss;
   }
 
@@ -203,7 +205,7 @@ class NetOnePass {
   const Index units_, gram_rows_, cols_, padded_, pitch_;
   Real *const sums_, *const db_;
   Buffer<Real> memory_;
-  Real *const w_, *const b_, *const line_, *const z_, *const x_;
+  Real *const w_, *const b_, *const line_, *const z_, *const x_, *const aside_;
   Buffer<Real> gram_, small_;
   Index row_ = 0;
   int rows_ = 0;

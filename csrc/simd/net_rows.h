@@ -54,10 +54,32 @@ inline void fill_padding(Real* values, Index n, Real fill) {
   if (last < n) store(values + last, keep_first(load(values + last), n - last, fill));
 }
 
-// Sets `values` to `fill` wherever `logits` is −inf.
-inline void replace_masked(const Real* logits, Index padded, Real fill, Real* values) {
+// The net reads a mask as 0 and hands it on unchanged, so its dz goes round the net to dx.
+
+inline void clear_masks(const Real* logits, Index padded, Real* values) {
   for (Index i = 0; i < padded; i += kLanes) {
-    store(values + i, load(logits + i) == -kInf ? splat(fill) : load(values + i));
+    store(values + i, load(logits + i) <= kMasked ? Vec{} : load(values + i));
+  }
+}
+
+inline void pass_masks(const Real* logits, Index padded, Real* z) {
+  for (Index i = 0; i < padded; i += kLanes) {
+    const Vec x = load(logits + i);
+    store(z + i, x <= kMasked ? x : load(z + i));
+  }
+}
+
+// Takes the masks' part out of `dz`, and leaves `factor` times it in `aside`, with 0 for −inf.
+inline void set_masks_aside(const Real* logits, Index padded, Real factor, Real* dz, Real* aside) {
+  for (Index i = 0; i < padded; i += kLanes) {
+    store(aside + i, load(logits + i) == -kInf ? Vec{} : factor * load(dz + i));
+  }
+  clear_masks(logits, padded, dz);
+}
+
+inline void put_masks_back(const Real* logits, Index padded, const Real* aside, Real* dx) {
+  for (Index i = 0; i < padded; i += kLanes) {
+    store(dx + i, load(logits + i) <= kMasked ? load(aside + i) : load(dx + i));
   }
 }
 

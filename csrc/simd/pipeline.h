@@ -179,7 +179,9 @@ class Pipeline {
             const Index row = t.row + r;
             const Span span = span_of(t, r, nullptr);
             tops[r] = largest(span.z, span.padded, at(part, row).top);
-            if (span.label < 0 || (at(part, row).own = span.z[span.label]) == -kInf) continue;
+            if (span.label < 0) continue;
+            at(part, row).own = span.z[span.label];
+            if (t.is_mask(r, span.label)) continue;
             for (Index i = 0; i < units_; ++i) {
               saved_.pull[row * units_ + i] = t.w[i * kPitch + span.label];
             }
@@ -190,6 +192,7 @@ class Pipeline {
             Quad* sums = reinterpret_cast<Quad*>(attention + (t.row + r) * units_);
             for (Index i = 0; i < units_ / 4; ++i) sums[i] *= shrink;
           }
+          t.clear_masked();
           add_dots(t.z, t.rows, t.w, units_, t.padded, attention + t.row * units_, t.upcoming());
         });
   }

@@ -31,13 +31,14 @@ class Tiles {
         saved_(saved),
         task_(task),
         shape_(batch.call),
-        memory_((saved.layout.gram_rows + 1 + 3 * kTileRows) * kPitch, Fill::kNothing),
+        memory_((saved.layout.gram_rows + 1 + 4 * kTileRows) * kPitch, Fill::kNothing),
         factors_(2 * kTileRows * saved.layout.units) {
     w = memory_;
     b_ = w + saved.layout.gram_rows * kPitch;
     z = b_ + kPitch;
     x = z + kTileRows * kPitch;
     unclean_ = x + kTileRows * kPitch;
+    aside_ = unclean_ + kTileRows * kPitch;
   }
 
   // Calls on_block() once for each block, and on_tile() for each tile with `x` loaded. Given the
@@ -82,7 +83,7 @@ class Tiles {
     return to;
   }
 
-  // z = α x + b + Wᵀ c, with −inf in the masked and the padding lanes.
+  // z = α x + b + Wᵀ c, with the masks as they came and −inf in the padding.
   void expand(const Effective& net) {
     const Index units = saved_.layout.units;
     combine(
@@ -92,14 +93,21 @@ class Tiles {
           const Index at = r * kPitch + i;
           store(z + at, alpha * load(x + at) + (sum + load(b + i)));
         });
-    fill_masked(z, -kInf);
+    each_masked([&](Index at) { pass_masks(unclean_ + at, padded, z + at); });
     for (int r = 0; r < rows; ++r) fill_padding(z + r * kPitch, n, -kInf);
   }
 
-  void fill_masked(Real* tile, Real value) const {
-    for (int r = 0; r < rows; ++r) {
-      if (masked_[r]) replace_masked(unclean_ + r * kPitch, padded, value, tile + r * kPitch);
-    }
+  bool is_mask(int r, Index i) const { return masked_[r] && unclean_[r * kPitch + i] <= kMasked; }
+
+  // These act on the tile z, whatever it holds by then.
+  void clear_masked() const {
+    each_masked([&](Index at) { clear_masks(unclean_ + at, padded, z + at); });
+  }
+  void set_masked_aside() const {
+    each_masked([&](Index at) { set_masks_aside(unclean_ + at, padded, 1, z + at, aside_ + at); });
+  }
+  void put_masked_back() const {
+    each_masked([&](Index at) { put_masks_back(unclean_ + at, padded, aside_ + at, z + at); });
   }
 
   // Where the next tile lies in a tensor shaped as the logits.
@@ -115,6 +123,14 @@ class Tiles {
  private:
   // Enough rows to pay for packing a block, and few enough for their pages to stay in the TLB.
   static constexpr Index kChunk = 256;
+
+  // Calls body(offset in a tile) for each row that holds a mask.
+  template <class Body>
+  void each_masked(const Body& body) const {
+    for (int r = 0; r < rows; ++r) {
+      if (masked_[r]) body(r * kPitch);
+    }
+  }
 
   void pack(const Effective* net) {
     const Index units = saved_.layout.units;
@@ -142,7 +158,7 @@ class Tiles {
       masked_[r] = load_logits(batch_, row + r, col, n, 0, line, 0);
       if (!masked_[r]) continue;
       copy(line, padded, unclean_ + r * kPitch);
-      replace_masked(line, padded, 0, line);
+      clear_masks(line, padded, line);
     }
     for (int r = rows; r < kTileRows; ++r) zero(x + r * kPitch, padded);
   }
@@ -152,7 +168,7 @@ class Tiles {
   const Task task_;
   const NetShape shape_;
   Buffer<Real> memory_, factors_;
-  Real *b_, *unclean_;
+  Real *b_, *unclean_, *aside_;
   bool masked_[kTileRows] = {};
   Index next_row_ = 0, next_col_ = 0;
 };

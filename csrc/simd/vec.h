@@ -57,6 +57,7 @@ constexpr Dtype kRealDtype = kSingle ? Dtype::kFloat32 : Dtype::kFloat64;
 constexpr int kLanes = kBytes / sizeof(Real);
 constexpr Real kInf = std::numeric_limits<Real>::infinity();
 constexpr Real kLowest = std::numeric_limits<Real>::lowest();
+constexpr Real kMasked = -9000;  // a logit this low is a mask: MASKED in _options.py
 constexpr Real kEpsilon = std::numeric_limits<Real>::epsilon();
 
 using Word = std::conditional_t<kSingle, std::uint32_t, std::uint64_t>;

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _net_init
 from .._options import Options
 from ..reference import pipeline
+from ..reference.masks import clear_masks
 
 _NEGLIGIBLE = 1e-12  # of the largest eigenvalue of B Bᵀ
 _ROWS = 32  # converted to float64 at a time
@@ -45,7 +46,7 @@ def initialise(
     projected = basis.new_zeros(len(target), len(basis))
     for which, chunk in batch:
         parts = (pipeline.net(x.double(), None, None, options) for x in chunk.split(_ROWS))
-        projected[which] = torch.cat([x.masked_fill(x == -torch.inf, 0.0) @ basis.T for x in parts])
+        projected[which] = torch.cat([clear_masks(x) @ basis.T for x in parts])
 
     spread, directions = torch.linalg.eigh(total(basis @ basis.T))
     spanned = spread > _NEGLIGIBLE * spread[-1]

@@ -25,7 +25,7 @@ def cross_entropy(
 
     Args:
         z_loss: adds `z_loss * logsumexp(logits) ** 2` to each row's loss, before class weights.
-        softcap: logits become `softcap * tanh(logits / softcap)` first; −inf stays −inf.
+        softcap: logits become `softcap * tanh(logits / softcap)` first, but for masks.
         backend: "auto" goes by the device; "cpu", "triton" and "reference" run or raise.
     """
     if size_average is not None or reduce is not None:

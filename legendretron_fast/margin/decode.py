@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.checks import check_choice, check_count, check_float, check_labels
+from .._core.checks import check_choice, check_count, check_float
 from .._core.shapes import as_rows, class_dim
 from .._options import accumulator
-from ..reference.targets import reduce
+from ..reference.targets import read_labels, reduce, spoil
 from ._checks import check_integer
 
 
@@ -86,9 +86,8 @@ def ordered_partition_loss(
     check_integer("buckets", buckets, buckets)
     check_integer("target", target, buckets)
     rows, labels, shape = as_rows(buckets, target.long())
-    check_labels(labels, rows.shape[1], ignore_index)
-    ignored = labels == ignore_index
-    own = rows.gather(1, labels.masked_fill(ignored, 0)[:, None])
+    labels, ignored, bad = read_labels(labels, rows.shape[1], ignore_index)
+    own = rows.gather(1, labels[:, None])
 
     # The last class of each bucket stands at position U_i.
     ranked = rows.sort(1).values
@@ -96,4 +95,4 @@ def ordered_partition_loss(
     position = torch.arange(1, rows.shape[1] + 1, device=rows.device)
     counts = (position * (last & (ranked <= own))).sum(1) - 1
     losses = counts.masked_fill(ignored, 0).to(torch.get_default_dtype())
-    return reduce(losses.view(shape), (~ignored).sum(), reduction)
+    return reduce(spoil(losses, bad).view(shape), (~ignored).sum(), reduction)

@@ -14,6 +14,7 @@ from .._ops.operations import NET, SQUASH
 from .._options import NET_LOSSES, Options, accumulator
 from ..functional._rows import row_map, with_result_dtype
 from ..reference import pipeline
+from ..reference.masks import clear_masks
 from . import paper_state
 from .base import Learned
 from .learned import LearnedLoss
@@ -153,7 +154,7 @@ class LegendreTronLoss(LearnedLoss):
             if not _net_init.any_counted(counted):
                 return
             net = self.rows, self.scalars, self.width, self.squash != "softmax+"
-            self.scalars.copy_(_net_init.normalise(x, counted, *net))
+            self.scalars.copy_(_net_init.normalise(clear_masks(x), counted, *net))
         self._pending = False
 
     def _link_input(self, input: Tensor) -> Tensor:

@@ -4,14 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._options import accumulator
+
 # Newton advances about one unit a step while a fast term hides a slow one, so this covers
 # ratios of rates far beyond any that float64 can resolve in τ. A fixed count keeps vmap working.
 _NEWTON_STEPS = 48
+_LOWEST_RAW_RATE = -80.0  # its sigmoid is still a normal float32
 
 
 def pinned_pairs(raw: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """(w, s) from a module's raw parameters (2, terms − 1). The last term is w = s = 1."""
-    w, s = raw[0].exp() / classes, raw[1].sigmoid()
+    # Neither may underflow to 0: a logarithm of w is taken, and s is a divisor.
+    w = (raw[0].exp() / classes).clamp_min(torch.finfo(accumulator(raw.dtype)).tiny)
+    s = raw[1].clamp_min(_LOWEST_RAW_RATE).sigmoid()
     return F.pad(w, (0, 1), value=1.0), F.pad(s, (0, 1), value=1.0)
 
 

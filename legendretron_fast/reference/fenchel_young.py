@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import check_labels, check_loss, check_options
+from .._core.checks import check_loss, check_options
 from .._core.shapes import as_rows
 from .._options import Options
-from .targets import reduce, target_mass
+from .targets import read_labels, reduce, spoil, target_mass
 
 
 class FenchelYoungLoss(nn.Module):
@@ -51,17 +51,15 @@ class FenchelYoungLoss(nn.Module):
         z, target, shape = as_rows(input, target)
         check_loss(z, target, self.weight, None, None, None, self._options())
         count: Tensor | int = len(z)
-        ignored = torch.zeros_like(z[:, 0], dtype=torch.bool)
+        ignored = bad = torch.zeros_like(z[:, 0], dtype=torch.bool)
         if not target.is_floating_point():
-            check_labels(target, z.shape[1], self.ignore_index)
-            ignored = target.long() == self.ignore_index
-            target = target.long().masked_fill(ignored, 0)
+            target, ignored, bad = read_labels(target, z.shape[1], self.ignore_index)
             count = (~ignored if self.weight is None else self.weight[target] * ~ignored).sum()
         z = z.masked_fill(ignored[:, None], 0.0)
         mass = target_mass(target, self.weight, self.label_smoothing, z)
         total = mass.sum(-1, keepdim=True)
         y = mass / total.masked_fill(total == 0, 1.0)
-        losses = (total[:, 0] * self._losses(z, y)).masked_fill(ignored, 0.0)
+        losses = spoil(total[:, 0] * self._losses(z, y), bad).masked_fill(ignored, 0.0)
         return reduce(losses.reshape(shape), count, self.reduction)
 
     def _losses(self, z: Tensor, y: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.net_layout import SCALE_FLOOR, Scalars, unpack
+from .masks import clear_masks, pass_masks
 
 
 def sp(t: Tensor) -> Tensor:
@@ -23,7 +24,7 @@ def blocks_of(
     return [(units[j], rows[j, -1], unpack(scalars[j], width, depth)) for j in range(len(rows))]
 
 
-def _block(x: Tensor, units: Tensor, linear: Tensor, raw: Scalars, learn_scale: bool) -> Tensor:
+def block_map(x: Tensor, units: Tensor, linear: Tensor, raw: Scalars, learn_scale: bool) -> Tensor:
     depth, width, _ = units.shape
     h = width // 2
 
@@ -58,9 +59,8 @@ def monotone_net(
     centered: bool = True,
     learn_scale: bool = True,
 ) -> Tensor:
-    """z for logits (..., K). A logit of −inf is read as 0 and stays −inf."""
-    masked = input == -torch.inf
-    x = input.masked_fill(masked, 0.0)
+    """z for logits (..., K). A mask, of −9,000 or less, is read as 0 and comes out unchanged."""
+    x = clear_masks(input)
     for block in blocks_of(rows, scalars, width, centered):
-        x = _block(x, *block, learn_scale)
-    return x.masked_fill(masked, -torch.inf)
+        x = block_map(x, *block, learn_scale)
+    return pass_masks(input, x)

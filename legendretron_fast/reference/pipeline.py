@@ -8,15 +8,15 @@ from .._core.checks import check_choice
 from .._options import TRAITS, Options, class_count
 from . import canonical, softmax, sparse
 from .hinge import hinge_losses
+from .masks import pass_masks
 from .net import monotone_net
-from .targets import reduce, target_mass
+from .targets import read_labels, reduce, spoil, target_mass
 
 
 def net(input: Tensor, rows: Tensor | None, scalars: Tensor | None, options: Options) -> Tensor:
     """Soft-cap the logits, then run the net if there is one."""
     if options.softcap is not None:
-        capped = options.softcap * torch.tanh(input / options.softcap)
-        input = capped.masked_fill(input == -torch.inf, -torch.inf)
+        input = pass_masks(input, options.softcap * torch.tanh(input / options.softcap))
     if rows is None or scalars is None:
         return input
     centered = not TRAITS[options.loss].fixed_class
@@ -85,11 +85,10 @@ def loss(
         losses = _spread_losses(net(input, rows, scalars, options), target, weight, link, options)
         return reduce(losses, input.shape[0], options.reduction)
 
-    ignored = target == options.ignore_index
-    labels = target.masked_fill(ignored, 0)
+    classes = class_count(input.shape[1], options)
+    labels, ignored, bad = read_labels(target, classes, options.ignore_index)
     z = net(input.masked_fill(ignored[:, None], 0.0), rows, scalars, options)
-    weights = z.new_ones(class_count(z.shape[1], options)) if weight is None else weight
-    row_weight = weights.gather(0, labels)  # refuses a label out of range
+    row_weight = (z.new_ones(classes) if weight is None else weight).gather(0, labels)
     if not TRAITS[options.loss].probabilistic:
         losses = row_weight * hinge_losses(options.loss, z, labels)
     elif options.label_smoothing:
@@ -97,4 +96,4 @@ def loss(
     else:
         losses = row_weight * _class_losses(z, link, options).gather(-1, labels[:, None])[:, 0]
     count = (row_weight * ~ignored).sum()
-    return reduce(losses.masked_fill(ignored, 0.0), count, options.reduction)
+    return reduce(spoil(losses, bad).masked_fill(ignored, 0.0), count, options.reduction)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.net_layout import SCALE_FLOOR, Scalars
+from .masks import clear_masks, pass_masks
 from .net import blocks_of, sp
 
 
@@ -36,13 +37,12 @@ def potential_net(
     learn_scale: bool = True,
 ) -> Tensor:
     """The same map as `monotone_net`. Training through it takes a double backward."""
-    masked = input == -torch.inf
     with torch.enable_grad():
-        x = input.masked_fill(masked, 0.0)
+        x = clear_masks(input)
         if not x.requires_grad:
             x.requires_grad_()
         for block in blocks_of(rows, scalars, width, centered):
             (x,) = torch.autograd.grad(
                 _potential(x, *block, learn_scale).sum(), x, create_graph=True
             )
-    return x.masked_fill(masked, -torch.inf)
+    return pass_masks(input, x)

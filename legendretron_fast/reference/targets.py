@@ -7,6 +7,26 @@ A row's target puts mass m_k = weight_k · ((1 − ε) y_k + ε / C) on class k,
 import torch
 from torch import Tensor
 
+from .._core.checks import check_labels
+
+
+def read_labels(target: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Labels that are safe to index with, the ignored rows, and the rows of a label out of range.
+
+    Such a label raises where values can be read. Elsewhere its row is for `spoil`: indexing with
+    it would be a device assert, which ends the process's use of the GPU.
+    """
+    check_labels(target, classes, ignore_index)
+    labels = target.long()
+    ignored = labels == ignore_index
+    bad = ((labels < 0) | (labels >= classes)) & ~ignored
+    return labels.masked_fill(ignored | bad, 0), ignored, bad
+
+
+def spoil(losses: Tensor, bad: Tensor) -> Tensor:
+    """NaN in the bad rows, in value and in gradient."""
+    return losses * torch.ones_like(losses).masked_fill(bad, torch.nan)
+
 
 def target_mass(target: Tensor, weight: Tensor | None, smoothing: float, like: Tensor) -> Tensor:
     """m, with the shape and dtype of `like`."""
