@@ -9,29 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._core.torch_state import EAGER, EXPORTED, TRACED, TRANSFORMED, for_kernels, mode
+from ._core.torch_state import EAGER, TRACED, for_kernels, mode
 from ._ops import early, library, reference
-from ._ops.backends import wants_reference
 from ._ops.operations import GEV, LOSS, NET, SQUASH, Operation
 from ._ops.plan import Gradients, Operands
 from ._ops.planning import planned
+from ._ops.ways import as_op, wants_plain_torch
 from ._options import Options
 
 __all__ = ["FusedGEV", "FusedLoss", "FusedNet", "FusedSquash", "Options"]
 
 
-def _as_op(input: Tensor, options: Options) -> bool:
-    """Whether a tracer can be shown this call as a custom op."""
-    return (
-        options.shard is None
-        and isinstance(input, Tensor)
-        and not wants_reference(options.backend, input)
-    )
-
-
 def _forward(ctx: Any, operation: Operation, operands: Operands, options: Options) -> Tensor:
     ctx.options = options
-    if mode(operands) is not EAGER and _as_op(operands[0], options):
+    if mode(operands) is not EAGER and as_op(operands[0], options):
         ctx.plan = None
         result, saved = library.run_forward(operation, operands, options, True)
     else:
@@ -50,7 +41,7 @@ def _backward(ctx: Any, operation: Operation, grad: Tensor) -> Gradients:
     tensors, plan, options = ctx.saved_tensors, ctx.plan, ctx.options
     saved, operands, needs = tensors[0], tensors[1:], ctx.needs_input_grad
     # Compiled autograd traces the backward pass of an eager forward pass.
-    if plan is None or (mode(operands) is TRACED and _as_op(operands[0], options)):
+    if plan is None or (mode(operands) is TRACED and as_op(operands[0], options)):
         if saved is None:
             saved = library.run_forward(operation, operands, options, True)[1]
         grads = library.run_backward(operation, grad, saved, operands, options, needs)
@@ -141,17 +132,10 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
-def _wants_plain_torch(how: str, input: Tensor, options: Options) -> bool:
-    """Whether a call in the mode `how` runs on the reference."""
-    # An exported program then runs where this package is not installed.
-    portable = how is EXPORTED and options.backend == "auto"
-    return how is TRANSFORMED or portable or wants_reference(options.backend, input)
-
-
 def _apply(operation: Operation, operands: Operands, options: Options) -> Tensor:
     """Run `operation` on the reference, as a custom op, or through its Function."""
     input, how = operands[0], mode(operands)
-    if _wants_plain_torch(how, input, options):
+    if wants_plain_torch(how, input, options):
         operation.check(*operands, options)
         return reference.evaluate(operation.name, operands, options)
     if how is EAGER or options.shard is not None:

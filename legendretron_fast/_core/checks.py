@@ -268,9 +268,10 @@ def check_positive(link: Tensor) -> None:
 def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
     if readable(labels):
         labels = labels.long()
-        bad = labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]
-        if len(bad):
+        bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
+        if bad.any():
+            row = int(bad.flatten().nonzero()[0])
             raise IndexError(
-                f"target {int(bad[0])} is out of bounds: labels must be from 0 to {classes - 1}, "
-                f"or ignore_index ({ignore_index})"
+                f"target {int(labels.flatten()[row])} is out of bounds in row {row}: labels must "
+                f"be from 0 to {classes - 1}, or ignore_index ({ignore_index})"
             )

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.checks import check_labels
 from .._ops.operations import LOSS
 from .._ops.planning import planned
-from .._options import Options, accumulator
-from . import products
-from .chunks import Head, Plan, chunks, spread, with_plan_dtype
+from .._options import Options, accumulator, class_count
+from .chunks import Head, Plan, chunks, products_for, spread, with_plan_dtype
 
 Gradients = list[Tensor | None]
 
@@ -23,6 +23,12 @@ def _chunk_loss(
     return losses, plan.backward(upstream, saved, operands, needs) if any(needs) else ()
 
 
+def _check_labels(head: Head, options: Options) -> None:
+    """A chunk's own error would count rows from its start. Triton gives NaN, and no error."""
+    if not head.target.is_floating_point() and options.backend != "triton":
+        check_labels(head.target, class_count(len(head.weight), options), options.ignore_index)
+
+
 def sweep(
     head: Head, plan: Plan, upstream: Tensor | None, needs: Sequence[bool]
 ) -> tuple[Tensor, Gradients]:
@@ -30,6 +36,7 @@ def sweep(
 
     Everything comes back in the accumulator's dtype. `upstream` is the loss's gradient; None is 1.
     """
+    _check_labels(head, plan.options)
     wide, features = accumulator(plan.dtype), head.features
     options = plan.options._replace(reduction="none", out_dtype=wide)
     losses = features.new_zeros(len(features), dtype=wide)
@@ -43,13 +50,13 @@ def sweep(
     first = True
     with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
         head = with_plan_dtype(head, plan)
-        chunk_needs = (any(needs[:3]), *needs[3:])
-        for which, part, logits in chunks(head, plan):
+        products, chunk_needs = products_for(head, plan), (any(needs[:3]), *needs[3:])
+        for which, part, logits in chunks(head, plan, products):
             operands = (logits, head.target[which], *head[4:])
             got: Any
             losses[which], got = _chunk_loss(operands, options, upstream[which], chunk_needs)
             if d_features is not None:
-                d_features[which] = products.features_gradient(got[0], head.weight).to(wide)
+                d_features[which] = products.features_gradient(got[0]).to(wide)
             if d_weight is not None:
                 products.add_weight_gradient(d_weight, got[0], part, first)
             if d_bias is not None:

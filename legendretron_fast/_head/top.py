@@ -4,12 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._ops import reference
 from .._ops.operations import NET, SQUASH, Operation
 from .._ops.plan import Operands
 from .._ops.planning import planned
 from .._options import TRAITS, Options, Shard, accumulator, holds_fixed_class
 from ..reference import canonical, pipeline
-from .chunks import Head, Plan, chunk_rows, chunks, with_plan_dtype
+from .chunks import Head, Plan, chunk_rows, chunks, on_host, with_plan_dtype
 
 _FEWEST_ROWS = 8  # in a slice
 
@@ -23,6 +24,8 @@ def gathered(shard: Shard, part: Tensor) -> Tensor:
 
 
 def _mapped(operation: Operation, operands: Operands, options: Options) -> Tensor:
+    if options.backend == "reference":
+        return reference.evaluate(operation.name, operands, options)
     return planned(operation, operands, options, ()).forward(operands, False)[0]
 
 
@@ -65,7 +68,8 @@ def _sharded_log_prob(z: Tensor, top: Tensor, link: Tensor | None, shard: Shard)
     return canonical._log_phi(top - peak - tau, w, s)
 
 
-def _rank(logits: Tensor, head: Head, k: int, options: Options) -> tuple[Tensor, Tensor]:
+def ranked(logits: Tensor, head: Head, k: int, options: Options) -> tuple[Tensor, Tensor]:
+    """`topk`, for logits that are at hand."""
     z = scores(logits, head.rows, head.scalars, options)
     top, indices = best(z, k, options.shard)
     traits = TRAITS[options.loss]
@@ -87,12 +91,12 @@ def topk(head: Head, plan: Plan, k: int) -> tuple[Tensor, Tensor]:
     indices = features.new_empty(len(features), k, dtype=torch.int64)
     # Ranking makes up to three more arrays like its input, so it takes a chunk in slices. The
     # CPU's are smaller, since malloc keeps several freed blocks of this size.
-    step = max(chunk_rows(head, plan) // (16 if features.is_cpu else 4), _FEWEST_ROWS)
+    step = max(chunk_rows(head, plan) // (16 if on_host(head, plan) else 4), _FEWEST_ROWS)
     with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
         head = with_plan_dtype(head, plan)
         for which, _, logits in chunks(head, plan):
             outputs = values[which].split(step), indices[which].split(step)
             for x, value, index in zip(logits.split(step), *outputs, strict=True):
-                value[:], index[:] = _rank(x, head, k, plan.options)
+                value[:], index[:] = ranked(x, head, k, plan.options)
             del logits, x
     return values, indices

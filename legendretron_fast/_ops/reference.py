@@ -46,17 +46,26 @@ def _apart(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def differentiate(
-    operation: str, grad: Tensor, operands: Sequence[Any], options: Options, needs: Sequence[bool]
+def pull_back(
+    function: Callable[[Sequence[Any]], Tensor],
+    grad: Tensor,
+    operands: Sequence[Any],
+    needs: Sequence[bool],
 ) -> Gradients:
-    """Gradients of the operands, themselves differentiable when grad mode is on."""
+    """Gradients of `function(operands)`, themselves differentiable when grad mode is on."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         own = [_apart(t) if need else t for t, need in zip(operands, needs, strict=False)]
-        result = evaluate(operation, own, options)
+        result = function(own)
     wanted = [t for t, need in zip(own, needs, strict=False) if need]
     grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph))
     return tuple(next(grads) if need else None for need in needs[: len(operands)])
+
+
+def differentiate(
+    operation: str, grad: Tensor, operands: Sequence[Any], options: Options, needs: Sequence[bool]
+) -> Gradients:
+    return pull_back(lambda own: evaluate(operation, own, options), grad, operands, needs)
 
 
 class _Plan(Plan):

@@ -35,7 +35,8 @@ class LinearLoss(nn.Module):
     Args:
         loss: any multiclass loss of this package. Its options and parameters apply.
         chunk_rows: rows whose logits exist at one time. By default they and their gradient take
-            about 100 MiB. More rows make the matrix products more efficient.
+            about 100 MiB on a CPU, and up to 1 GiB or the weight's size on a GPU. More rows make
+            the matrix products more efficient.
     """
 
     def __init__(self, loss: MulticlassLoss, *, chunk_rows: int | None = None) -> None:

@@ -132,17 +132,6 @@ def test_as_accurate_as_unfused_pytorch_in_the_same_dtypes(fused, dtype, autocas
         assert error(value, truth[name]) <= 3 * max(error(plain[name], truth[name]), floor), name
 
 
-@pytest.mark.parametrize("onednn", [True, False])
-def test_a_large_float32_weight_with_either_matrix_product(onednn, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
-    criterion = make_loss("legendretron", 4099, CPU, torch.float32)
-    tensors, y = head_batch(criterion, (21,), 4099, CPU, torch.float32, width=257)
-    tensors["features"] = tensors["features"].T.contiguous().T / 8
-    tensors["bias"] = tensors["bias"].repeat_interleave(2)[::2]
-    truth = head_results(Unfused(twin(criterion)), {n: t.double() for n, t in tensors.items()}, y)
-    assert_close(head_results(LinearLoss(criterion, chunk_rows=10), tensors, y), truth, 1e-5)
-
-
 def test_bfloat16_gradients_over_1024_chunks_are_as_good_as_over_one():
     criterion = lf.CrossEntropyLoss()
     tensors, y = head_batch(criterion, (1024,), CLASSES, CPU, torch.bfloat16)
@@ -240,6 +229,16 @@ def test_bad_arguments(change, kind, message):
     }
     with pytest.raises(kind, match=message):
         LinearLoss(lf.CanonicalLinkLoss(7), chunk_rows=2)(**{**good, **change})
+
+
+@pytest.mark.parametrize("name", ["cpu", "reference"])
+@pytest.mark.parametrize("shape", [(100,), (4, 25)])
+def test_a_bad_label_is_named_by_its_row_in_the_batch(name, shape):
+    y = torch.zeros(100, dtype=torch.int64)
+    y[:10], y[77] = -100, 9
+    head = LinearLoss(lf.CrossEntropyLoss(backend=name), chunk_rows=16)
+    with pytest.raises(IndexError, match=r"target 9 is out of bounds in row 77: .* 0 to 8"):
+        head(torch.ones(*shape, 4), torch.ones(9, 4), y.view(shape))
 
 
 def test_bad_settings():

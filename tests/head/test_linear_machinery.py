@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from support import assert_close, error, twin
-from support.head import CPU, Unfused, head_batch, head_results, make_loss
+from support.head import CPU, Unfused, Watch, head_batch, head_results, make_loss
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import legendretron_fast as lf
 from legendretron_fast import LinearLoss
-from legendretron_fast._head import autograd, chunks
+from legendretron_fast._head import autograd, chunks, library
 
 CLASSES = 19
 REDUCTIONS = pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -81,6 +81,27 @@ def test_training_takes_three_matrix_products_and_evaluation_one():
         assert products(mode()(lambda head, leaves, y: head(*leaves, y))) == 1
 
 
+def test_no_gradient_waits_where_saved_tensor_hooks_could_not_free_it():
+    head, unfused, tensors, y = setting()
+    truth, (features, weight, bias) = head_results(unfused, tensors, y), leaves_of(tensors)
+    with torch.autograd.graph.save_on_cpu(), Watch() as watch:
+        loss = head(features, weight, y, bias)
+    assert sum("mm" in name for name, _ in watch.calls) == 2  # the logits of two chunks
+    assert error(torch.autograd.grad(loss, weight)[0], truth["weight"]) < 1e-10
+
+
+@REDUCTIONS
+def test_a_traced_backward_pass_of_an_eager_forward_pass_is_one_op(reduction):
+    head, unfused, tensors, y = setting(reduction=reduction)
+    truth, (features, weight, bias) = head_results(unfused, tensors, y), leaves_of(tensors)
+    loss = head(features, weight, y, bias).sum()
+    with Watch() as watch:
+        watch.hidden.stop()
+        loss.backward()
+    assert [name for name, _ in watch.calls].count("legendretron_fast.linear.default") == 1
+    assert error(weight.grad, truth["weight"]) < 1e-10
+
+
 @pytest.fixture
 def one_compilation():
     torch.compiler.reset()
@@ -101,7 +122,8 @@ def test_compiles_whole_and_once_for_any_row_count(fused, one_compilation):
         assert_close(ours, head_results(unfused, tensors, y), 1e-10)
 
 
-def test_compiles_under_autocast_from_the_paper_init_on(one_compilation):
+def test_compiles_under_autocast_from_the_paper_init_on(one_compilation, monkeypatch):
+    monkeypatch.setattr("legendretron_fast._head.products._AVX512", True)
     criterion = lf.LegendreTronLoss(CLASSES, blocks=1, depth=1, init="paper")
     eager = LinearLoss(criterion, chunk_rows=8)
     compiled = torch.compile(copy.deepcopy(eager), backend="aot_eager", fullgraph=True)
@@ -124,7 +146,7 @@ def test_opcheck(reduction):
     head, _, tensors, y = setting(loss="legendretron", reduction=reduction)
     operands = chunks.Head(*leaves_of(tensors), y, None, *head.loss._learned())
     plan = chunks.Plan(head.loss._options(), torch.float64, 4)
-    arguments = *autograd._joined(operands, plan), None, autograd._early(operands, plan)
+    arguments = *library.joined(operands, plan), None, autograd._early(operands, plan)
     torch.library.opcheck(torch.ops.legendretron_fast.linear, arguments)
 
 
@@ -191,6 +213,18 @@ def test_an_exported_head_needs_nothing_of_ours():
     exported = torch.export.export(head, arguments)
     assert not any("legendretron" in str(node.target) for node in exported.graph.nodes)
     assert error(exported.module()(*arguments), unfused(*arguments)) < 1e-10
+
+
+@pytest.mark.parametrize("loss", ["net_canonical", "entmax"])
+def test_topk_exported_and_under_vmap(loss):
+    head, _, tensors, _ = setting(CPU._replace(name="auto"), loss=loss)
+    features, weight, _ = tensors.values()
+    truth = head.topk(features, weight, 2)
+    torch.testing.assert_close(torch.vmap(lambda f: head.topk(f, weight, 2))(features), truth)
+    head.forward = lambda f, w: tuple(head.topk(f, w, 2))
+    exported = torch.export.export(head, (features, weight))
+    assert not any("legendretron" in str(node.target) for node in exported.graph.nodes)
+    torch.testing.assert_close(exported.module()(features, weight), tuple(truth))
 
 
 def test_the_example_in_the_docs():

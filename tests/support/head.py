@@ -1,9 +1,16 @@
 """Helpers that the tests of the linear head and of class sharding share."""
 
+import contextlib
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from legendretron_fast import margin
+from legendretron_fast._core import torch_state
+from legendretron_fast._head import products
+from legendretron_fast._ops import backends
 from support import LOSSES, Backend, scramble
 
 CPU = Backend("cpu", "cpu")
@@ -28,6 +35,39 @@ class Unfused(torch.nn.Module):
         target = target.reshape(batch.numel(), *target.shape[len(batch) :])
         loss = self.loss(logits.reshape(-1, logits.shape[-1]), target)
         return loss.view(batch) if self.loss.reduction == "none" else loss
+
+
+class Watch(TorchDispatchMode):
+    """Notes each operation of an eager call, as its name and its arguments."""
+
+    def __enter__(self):
+        self.calls = []
+        # A call that saw this mode would go as one custom op, with its insides hidden.
+        self.hidden = mock.patch.object(torch_state, "_dispatch_modes", lambda: 0)
+        self.hidden.start()
+        return super().__enter__()
+
+    def __exit__(self, *details):
+        self.hidden.stop()
+        return super().__exit__(*details)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((str(op), args))
+        if op is torch.ops.aten.addmm.dtype_out:  # which only a GPU has
+            total, a, b, dtype = args
+            return torch.addmm(total, a.to(dtype), b.to(dtype), **kwargs)
+        return op(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def as_on_a_gpu():
+    """The head takes a GPU's steps, around whichever kernels the backend has."""
+    with (
+        mock.patch.object(backends, "on_host", lambda *_: False),
+        mock.patch.object(products, "adds_in_float32", lambda *_: True),
+        Watch() as watch,
+    ):
+        yield watch
 
 
 def make_loss(loss, classes, backend, dtype=torch.float64, **options):
