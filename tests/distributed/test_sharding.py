@@ -1,7 +1,6 @@
 """Class sharding on real gloo processes, against one process that has all the classes."""
 
 import pytest
-import torch
 from support import LOSSES
 from support import shard_checks as checks
 from support import shard_training as training
@@ -33,11 +32,10 @@ def test_dtensor_logits(ranks, loss):
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "softmax+", "net_canonical"])
-def test_triton_kernels(pools, loss):
-    pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        pytest.skip("these ranks hold CPU tensors, which need Triton's interpreter")
-    pools[2].run(checks.dtensor_logits, loss, CPU._replace(name="triton"))
+def test_triton_kernels(pools, loss, triton_backend):
+    if triton_backend.device != "cpu":
+        pytest.skip("these ranks hold CPU tensors, which need the interpreter or the emulator")
+    pools[2].run(checks.dtensor_logits, loss, triton_backend)
 
 
 @pytest.mark.parametrize("case", ["all options", "masked shard", "probabilities"])

@@ -14,6 +14,8 @@ from softgpu.formats import pack
 from softgpu.machine import Program
 from triton.language.extra import libdevice
 
+pytestmark = [pytest.mark.emulated, pytest.mark.chosen]
+
 
 @pytest.fixture(params=[80, 90])
 def gpu(request: Any) -> Iterator[softgpu.Device]:

@@ -94,6 +94,7 @@ def test_a_weight_tied_to_the_embedding():
 
 @pytest.mark.parametrize("rows", [0, 5], ids=["empty", "all ignored"])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.may_launch_nothing
 def test_no_row_counts(backend, rows, reduction):
     criterion = make_loss("net_canonical", CLASSES, backend, reduction=reduction)
     tensors, y = head_batch(criterion, (rows,), CLASSES, backend)

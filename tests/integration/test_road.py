@@ -97,6 +97,7 @@ def test_a_fault_in_a_kernel_is_not_hidden(monkeypatch):
 
 
 @pytest.mark.parametrize("like", ["softmax", "entmax", "lee_lin_wahba"])
+@pytest.mark.may_launch_nothing
 def test_a_loss_that_a_backend_lacks_is_an_error(like, backend, monkeypatch):
     # As when a new loss has its row in the table, and no implementation yet.
     monkeypatch.setitem(_options.TRAITS, "new", _options.TRAITS[like])

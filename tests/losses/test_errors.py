@@ -41,6 +41,7 @@ F = lf.functional
     ],
     ids=lambda value: "",
 )
+@pytest.mark.may_launch_nothing
 def test_bad_tensors(make, x, y, kind, message, backend):
     with pytest.raises(kind, match=message):
         make(backend=backend.name)(x, y)

@@ -100,7 +100,7 @@ def test_soft_labels(xi, backend):
     x, y = problem(backend, torch.float64, (6,))
     assert criterion(x / 9, criterion.prob(x / 9)).abs().max() < 1e-14
     leaves = x.requires_grad_(), y.requires_grad_()
-    assert torch.autograd.gradcheck(criterion, leaves, fast_mode=backend.interpreted)
+    assert torch.autograd.gradcheck(criterion, leaves, fast_mode=backend.slow)
     assert torch.autograd.gradgradcheck(criterion, leaves, fast_mode=True)
 
 

@@ -119,7 +119,7 @@ def test_gradcheck(loss, fused):
         return functional_call(criterion, dict(zip(parameters, values, strict=True)), (x, y))
 
     leaves = x.requires_grad_(), *parameters.values()
-    assert torch.autograd.gradcheck(call, leaves, fast_mode=fused.interpreted)
+    assert torch.autograd.gradcheck(call, leaves, fast_mode=fused.slow)
 
 
 @pytest.mark.parametrize("loss", ["legendretron", "net_canonical"])

@@ -24,8 +24,8 @@ def problem(loss, backend, n=6, classes=21, dtype=torch.float32, **options):
 def test_offsets_past_two_to_the_31(loss, fused):
     criterion, x, y = problem(loss, fused, n=3, dtype=torch.float16, reduction="none")
     # Only the touched pages of these 4 GiB become resident on a CPU.
-    storage = torch.empty(2**31 + 64, dtype=x.dtype, device=x.device)
-    far = storage.as_strided(x.shape, (2**30 + 8, 1)).copy_(x)
+    storage = torch.UntypedStorage(2 * (2**31 + 64), device=x.device)
+    far = x.new_empty(0).set_(storage, 0, x.shape, (2**30 + 8, 1)).copy_(x)
     assert_close(evaluate(criterion, far, y), evaluate(criterion, x, y), 0)
 
 
@@ -61,7 +61,7 @@ def test_float16_is_scaled_before_it_is_rounded(loss, backend):
 
 
 def test_parameter_gradients_of_bfloat16_rows_accumulate_in_float32(backend):
-    n = 512 if backend.interpreted else 16384
+    n = 512 if backend.slow else 16384
     criterion, x, y = problem("legendretron", backend, n=n, classes=8, dtype=torch.bfloat16)
     ours, truth = evaluate(criterion, x, y), evaluate(twin(criterion), x.double(), y)
     assert error(ours["rows"], truth["rows"]) < 1e-5
@@ -76,6 +76,7 @@ def test_bfloat16_subtracts_before_it_rounds(loss, backend):
     assert grad[0, 0].item() == pytest.approx(-0.001, rel=0.05)
 
 
+@pytest.mark.may_launch_nothing
 @each_loss
 @pytest.mark.parametrize("n", [0, 4], ids=["empty", "all_ignored"])
 def test_no_rows_that_count(loss, n, backend):
@@ -120,7 +121,7 @@ def test_nan_stays_in_its_row(loss, bad, backend):
 
 @each_family
 def test_wholly_masked_blocks(loss, backend):
-    classes = 10_000 if backend.interpreted else 100_000
+    classes = 10_000 if backend.slow else 100_000
     criterion = make(loss, classes, backend)
     x = torch.full((1, classes), -torch.inf, device=backend.device)
     x[0, classes // 2] = 1.5
@@ -172,7 +173,7 @@ def test_strides(loss, backend):
 def test_a_label_out_of_range(loss, label, backend):
     criterion, x, y = problem(loss, backend)
     y[3] = label
-    if x.is_cuda:
+    if backend.is_gpu:
         assert criterion(x, y).isnan()
     else:
         with pytest.raises(IndexError, match=f"target {label} is out of bounds"):

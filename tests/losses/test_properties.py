@@ -165,7 +165,7 @@ def test_gradients_of_free_pairs(fused):
         return lf.functional.canonical_link_loss(x, y, w, s, backend=fused.name)
 
     leaves = [t.clone().requires_grad_() for t in (x, *pairs)]
-    assert torch.autograd.gradcheck(loss, leaves, fast_mode=fused.interpreted)
+    assert torch.autograd.gradcheck(loss, leaves, fast_mode=fused.slow)
 
 
 def test_under_fenchel_young_the_link_learns_from_the_likelihood(backend):

@@ -15,10 +15,21 @@ DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 class Backend(NamedTuple):
     name: str
     device: str
+    arch: int | None = None  # of the emulated GPU, whose memory is the CPU's
+
+    @property
+    def is_gpu(self):
+        """Whether it behaves as a GPU: the host reads no value, so a bad label gives NaN."""
+        return self.device != "cpu" or self.arch is not None
+
+    @property
+    def slow(self):
+        """Whether Python runs its kernels, interpreted or emulated."""
+        return self.name == "triton" and self.device == "cpu"
 
     @property
     def interpreted(self):
-        return self.name == "triton" and self.device == "cpu"
+        return self.slow and not self.is_gpu
 
 
 def available(name):

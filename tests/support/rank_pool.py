@@ -11,6 +11,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from support import emulation
+
 _TIMEOUT = 600  # seconds. A hang fails its test after this long.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -30,11 +32,12 @@ def _serve(pipe, rank, world, store):
         "gloo", f"file://{store}", timedelta(seconds=_TIMEOUT), world_size=world, rank=rank
     )
     while True:
-        check, arguments = pipe.recv()
+        check, arguments, arch = pipe.recv()
         try:
             torch.manual_seed(0)
-            check(*arguments)
-            pipe.send(None)
+            with emulation.device(arch) as gpu:
+                check(*arguments)
+            pipe.send(gpu.binaries if gpu else set())
         except BaseException:
             pipe.send(f"rank {rank} of {world}:\n{traceback.format_exc()}")
 
@@ -53,19 +56,25 @@ class RankPool:
             theirs.close()
 
     def run(self, check, *arguments):
-        """Call `check` on every rank. After a failure the next call gets new processes."""
+        """Call `check` on every rank. After a failure the next call gets new processes.
+
+        If the caller is on an emulated GPU, so are the ranks, and their launches count as its own.
+        """
+        gpu = emulation.active()
         if not self.processes:
             self._start()
         try:
             busy = list(self.processes)
             for pipe in busy:
-                pipe.send((check, arguments))
+                pipe.send((check, arguments, gpu and gpu.arch))
             while busy:
                 ready = wait(busy, _TIMEOUT)
                 assert ready, f"{len(busy)} ranks hang"
                 for pipe in ready:
-                    failure = pipe.recv()
-                    assert failure is None, failure
+                    answer = pipe.recv()
+                    assert isinstance(answer, set), answer
+                    if gpu:
+                        gpu.binaries |= answer
                     busy.remove(pipe)
         except BaseException:
             self.close()
