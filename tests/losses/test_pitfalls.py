@@ -5,7 +5,17 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import LOSSES, assert_accurate, assert_close, batch, error, evaluate, make, twin
+from support import (
+    LOSSES,
+    assert_accurate,
+    assert_close,
+    batch,
+    emulation,
+    error,
+    evaluate,
+    make,
+    twin,
+)
 
 import legendretron_fast as lf
 
@@ -23,6 +33,8 @@ def problem(loss, backend, n=6, classes=21, dtype=torch.float32, **options):
 @each_family
 def test_offsets_past_two_to_the_31(loss, fused):
     criterion, x, y = problem(loss, fused, n=3, dtype=torch.float16, reduction="none")
+    if gpu := emulation.active():
+        gpu.races = False  # their bookkeeping would take 32 GiB
     # Only the touched pages of these 4 GiB become resident on a CPU.
     storage = torch.UntypedStorage(2 * (2**31 + 64), device=x.device)
     far = x.new_empty(0).set_(storage, 0, x.shape, (2**30 + 8, 1)).copy_(x)

@@ -60,6 +60,12 @@ LOSSES = {
     "entmax1.25": lambda classes, **options: lf.EntmaxLoss(1.25, **options),
     "sparsemax": lambda classes, **options: lf.SparsemaxLoss(**options),
 }
+HINGES = {
+    "weston_watkins": lambda classes, **options: lf.WestonWatkinsLoss(**options),
+    "crammer_singer": lambda classes, **options: lf.CrammerSingerLoss(**options),
+    "lee_lin_wahba": lambda classes, **options: lf.LeeLinWahbaLoss(**options),
+}
+ROW_LOSSES = LOSSES | HINGES
 
 
 def scramble(criterion):
@@ -74,7 +80,7 @@ def scramble(criterion):
 
 def make(loss, classes, backend, dtype=torch.float32, **options):
     """A scrambled loss module on the backend's device."""
-    criterion = LOSSES[loss](classes, backend=backend.name, **options)
+    criterion = ROW_LOSSES[loss](classes, backend=backend.name, **options)
     wide = torch.float64 if dtype is torch.float64 else torch.float32
     return scramble(criterion.to(backend.device, wide))
 

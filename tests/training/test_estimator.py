@@ -10,9 +10,9 @@ from scipy import sparse
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from support import HINGES
 
 import legendretron_fast as lf
-from legendretron_fast._options import HINGES
 from legendretron_fast._train import loop, named_losses
 from legendretron_fast.estimators import LegendreTronClassifier, _metrics, classifier
 
