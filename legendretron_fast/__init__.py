@@ -3,6 +3,9 @@
 import importlib
 from types import ModuleType
 
+from . import _interrupts  # noqa: F401 (it must come before torch, which is slow to import)
+
+# isort: split
 from . import autograd, distributed, functional, margin, reference
 from .margin import (
     AUCMarginLoss,

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from .._interrupts import unwinding
+
 
 def check_destination(path: str | os.PathLike[str]) -> None:
     """Refuse a path that `replacing` could not write, before any work is done for it."""
@@ -25,11 +27,16 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     check_destination(path)
     target = Path(path).resolve()
     scratch = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with open(scratch, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(scratch, target)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with unwinding():
+        try:
+            with open(scratch, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(scratch, target)
+        except OSError as error:  # a full disk names no file, and others name the scratch one
+            if error.errno is None:
+                raise
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        finally:
+            scratch.unlink(missing_ok=True)
