@@ -18,9 +18,10 @@ def read_for_model(
         path, first_index=first_index, flag=flag, features=features, trained_from=trained_from
     )
     if data.dropped:
+        doubt = f". It has no index 0, yet is read from 0: if it counts from 1, give {flag} 1"
         print(
             f"note: {path} has {data.dropped:,} values in features beyond the {features:,} of the "
-            "training file; they are ignored",
+            f"training file; they are ignored{doubt if data.in_doubt else ''}",
             file=sys.stderr,
         )
     return data

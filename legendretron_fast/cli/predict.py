@@ -1,10 +1,11 @@
 """`predict`: apply a saved model to a data file."""
 
 import argparse
-import csv
 import sys
 from typing import Any
 
+from .._train import limits
+from . import _csv
 from ._datasets import add_first_index, describe, read_for_model, scores
 
 
@@ -21,8 +22,27 @@ def add_parser(commands: Any) -> None:
     add_first_index(parser.add_argument, "(default: as in the training file)")
 
 
+def _print_labels(model: Any, X: Any) -> None:
+    labels = [str(label) for label in model.classes_]
+    for label in labels:
+        if "\n" in label or "\r" in label:
+            raise ValueError(
+                f"the label {label[:40]!r} does not fit on one line: give --probabilities for CSV"
+            )
+    print(*(labels[index] for index in model._best(X)), sep="\n")
+
+
+def _print_probabilities(model: Any, X: Any) -> None:
+    labels = [_csv.cell(str(label)) for label in model.classes_]
+    print("label", *labels, sep=",")
+    for chunk in model._probabilities(X):
+        for p in chunk:
+            print(",".join([labels[p.argmax()], *map("{:.6g}".format, p.tolist())]))
+
+
 def run(args: argparse.Namespace) -> int:
     from ..estimators import LegendreTronClassifier, _saved
+    from ..estimators._scores import ScoresError
 
     model, trained_from = _saved.read(args.model, LegendreTronClassifier)
     vars(model).pop("feature_names_in_", None)  # these files name no columns to check them against
@@ -30,15 +50,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--probabilities: the model's loss, {model.loss}, gives none")
     given = args.first_index, "--first-index"
     data = read_for_model(args.file, *given, model.n_features_in_, trained_from)
-    if args.probabilities:
-        table = csv.writer(sys.stdout, lineterminator="\n")
-        table.writerow(["label", *model.classes_])
-        for rows in model._chunks(data.X):
-            for p in model.predict_proba(data.X[rows]):
-                table.writerow([model.classes_[p.argmax()], *map("{:.6g}".format, p.tolist())])
-    else:
-        print(*model.predict(data.X), sep="\n")
-    if data.y is not None:
-        sys.stdout.flush()
-        print(describe(scores(model, data)), file=sys.stderr)
+    with limits.naming_memory_errors(f"apply {args.model} to {args.file}"):
+        try:
+            (_print_probabilities if args.probabilities else _print_labels)(model, data.X)
+        except ScoresError as error:
+            raise ValueError(f"{args.file}: {error}") from error
+        if data.y is not None:
+            print(end="", flush=True)
+            print(describe(scores(model, data)), file=sys.stderr)
     return 0

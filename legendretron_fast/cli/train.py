@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import sys
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._options import BACKENDS
+from .._train import limits
 from .._train.atomic import check_destination
 from .._train.loop import with_label_noise
 from .._train.named_losses import NAMES
@@ -22,7 +22,6 @@ _SETTINGS = (
     *("loss", "recipe", "epochs", "batch_size", "learning_rate", "weight_decay", "scaling"),
     *("class_weight", "early_stopping", "backend"),
 )
-_COPIES_OF_WEIGHTS = 32  # bytes for a weight, its gradient, Adam's moments and the fitted copies
 
 
 def _share(text: str) -> float:
@@ -98,25 +97,22 @@ def _check_arguments(args: argparse.Namespace) -> None:
         image_format(args.plot)
 
 
-def _check_memory(path: str, features: int, classes: int) -> None:
-    """One stray index makes a model that the system would kill without a word."""
-    if sys.platform != "win32":
-        needed = _COPIES_OF_WEIGHTS * features * classes
-        if needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-            raise ValueError(
-                f"{path} has {features:,} features and {classes:,} classes, and a model of that "
-                f"size needs {needed / 2**30:,.0f} GiB, more than this machine's memory"
-            )
+def _check_labels(path: str, y: np.ndarray) -> None:
+    if y.dtype.kind == "f":
+        for row in np.flatnonzero(~np.isfinite(y) | (y != np.round(y)))[:1]:
+            raise ValueError(f"{path}: y[{row}] is {y[row]}, and must be a whole number")
+
+
+def _read_test(args: argparse.Namespace, data: Any) -> Any:
+    given = args.test_first_index, "--test-first-index"
+    test = read_for_model(args.test, *given, data.X.shape[1], data.first_index)
+    if test.y is None:
+        raise ValueError(f"{args.test} has no labels to test against")
+    return test
 
 
 def _split(args: argparse.Namespace, data: Any, rng: np.random.Generator) -> tuple[Any, Any]:
     """The training rows, and the test rows or None."""
-    if args.test:
-        given = args.test_first_index, "--test-first-index"
-        test = read_for_model(args.test, *given, data.X.shape[1], data.first_index)
-        if test.y is None:
-            raise ValueError(f"{args.test} has no labels to test against")
-        return data, test
     held = math.ceil(len(data.y) * (0.2 if args.test_fraction is None else args.test_fraction))
     if held == len(data.y):
         raise ValueError(f"{args.file} has too few rows, {held}, to hold some out for testing")
@@ -126,8 +122,10 @@ def _split(args: argparse.Namespace, data: Any, rng: np.random.Generator) -> tup
 
 
 def run(args: argparse.Namespace) -> int:
+    from ..estimators import LegendreTronClassifier  # first, as it says which extra is missing
+
+    # isort: split
     from .._train import files
-    from ..estimators import LegendreTronClassifier, _saved
 
     _check_arguments(args)
     model = LegendreTronClassifier(
@@ -142,9 +140,19 @@ def run(args: argparse.Namespace) -> int:
     data = files.read(args.file, first_index=args.first_index)
     if data.y is None:
         raise ValueError(f"{args.file} has no labels to train on")
-    _check_memory(args.file, data.X.shape[1], len(np.unique(data.y)))
+    _check_labels(args.file, data.y)
+    test = _read_test(args, data) if args.test else None
+    with limits.naming_memory_errors(f"train on {args.file}"):
+        limits.check_model(args.file, data.X.shape[1], len(np.unique(data.y)))
+        _train(args, model, data, test)
+    return 0
+
+
+def _train(args: argparse.Namespace, model: Any, data: Any, test: Any) -> None:
+    from ..estimators import _saved
+
     rng = np.random.default_rng(args.seed)
-    train, test = _split(args, data, rng)
+    train, test = _split(args, data, rng) if test is None else (data, test)
     classes, labels = np.unique(train.y, return_inverse=True)
     if args.label_noise and len(classes) > 1:
         labels = with_label_noise(labels, len(classes), args.label_noise, rng)
@@ -162,6 +170,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         model._fit(train.X, classes[labels], monitor=monitor if args.plot else None)
     except (TypeError, RuntimeError) as error:  # a --loss-option's type, or a missing backend
+        if limits.is_out_of_memory(error):
+            raise
         raise ValueError(f"cannot train with --loss {args.loss}: {error}") from error
     seconds = time.perf_counter() - start
     if args.save:
@@ -175,4 +185,3 @@ def run(args: argparse.Namespace) -> int:
         from ._plot import draw
 
         draw(args.plot, model, shown, "test" if test else "training", accuracies)
-    return 0

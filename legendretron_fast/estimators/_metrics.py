@@ -25,7 +25,8 @@ class Outcomes(NamedTuple):
     @classmethod
     def of_model(cls, model: Any, X: Any, y: np.ndarray) -> "Outcomes":
         """This never holds the probabilities of all the rows at once."""
-        parts = [cls.of(model.predict_proba(X[r]), model.classes_, y[r]) for r in model._chunks(X)]
+        chunks = zip(model._probabilities(X), model._chunks(X), strict=True)
+        parts = [cls.of(p, model.classes_, y[rows]) for p, rows in chunks]
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def log_loss(self) -> float:

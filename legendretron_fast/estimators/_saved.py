@@ -2,13 +2,12 @@
 
 import json
 import os
-import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._train import limits, npz
 from .._train.atomic import replacing
 
 FORMAT, VERSION = "legendretron-fast classifier", 1
@@ -46,25 +45,58 @@ def write(path: str | os.PathLike[str], model: Any, first_index: int | None = No
 
 def read(path: str | os.PathLike[str], cls: type) -> tuple[Any, int | None]:
     """The classifier, and the `first_index` that it was saved with."""
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, limits.naming_memory_errors(f"read {path}"):
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                header = json.loads(archive["header"].item())
-                arrays = dict(archive)
+            arrays, _ = npz.read(file, str(path))
+        except npz.UnreadableError as error:
+            raise _damaged(path, error) from error
+        try:
+            header = json.loads(arrays["header"].item())
             if header["format"] != FORMAT:
                 raise ValueError(f"its format is {header['format']!r}")
             if header["version"] == VERSION:
-                return _restore(cls, header["parameters"], arrays), header["first_index"]
-        except (
-            *(ValueError, KeyError, TypeError, RuntimeError),
-            *(EOFError, zipfile.BadZipFile, zlib.error),
-        ) as error:
-            cause = " ".join(str(error).split())
-            raise ValueError(f"{path} is not a saved model, or is damaged: {cause}") from error
+                if (first := header["first_index"]) not in (None, 0, 1):
+                    raise ValueError(f"its first_index is {first!r}")
+                _check_arrays(arrays)
+                model = _restore(cls, header["parameters"], arrays)
+                return model, None if first is None else int(first)
+        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+            if limits.is_out_of_memory(error):
+                raise
+            raise _damaged(path, error) from error
     raise ValueError(
         f"{path} has format version {header['version']}, and this release reads version "
         f"{VERSION}: upgrade legendretron-fast"
     )
+
+
+def _damaged(path: str | os.PathLike[str], error: Exception) -> ValueError:
+    cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+    return ValueError(f"{path} is not a saved model, or is damaged: {cause}")
+
+
+def _check_arrays(arrays: dict[str, np.ndarray]) -> None:
+    """A model with any of these faults would predict something, and be wrong without a sign."""
+    for name, axes in {"coef": 2, "intercept": 1, "loss_curve": 1, "validation_curve": 1}.items():
+        if arrays[name].ndim != axes or arrays[name].dtype.kind != "f":
+            raise ValueError(f"{name} is {arrays[name].dtype} {arrays[name].shape}")
+    for name in ("coef", "intercept", *(key for key in arrays if key.startswith(_LOSS))):
+        if not np.isfinite(arrays[name]).all():
+            raise ValueError(f"{name} holds NaN or infinity")
+    classes, features = arrays["classes"], arrays["coef"].shape[1]
+    if classes.ndim != 1 or len(classes) < 2 or not (classes[:-1] < classes[1:]).all():
+        raise ValueError("classes must be two or more labels, sorted and distinct")
+    if "feature_names" in arrays and arrays["feature_names"].shape != (features,):
+        raise ValueError(f"it has {arrays['feature_names'].size} names for {features} features")
+
+
+def _check_net_size(model: Any, arrays: dict[str, np.ndarray]) -> None:
+    """A few bytes of header must not make us build a net far larger than the file's."""
+    model.classes_ = arrays["classes"][:2]
+    if (rows := getattr(model._new_loss(), "rows", None)) is not None:
+        planned = *rows.shape[:-1], rows.shape[-1] + len(arrays["classes"]) - 2
+        if (shape := arrays[_LOSS + "rows"].shape) != planned:
+            raise ValueError(f"{_LOSS}rows has shape {shape}, not {planned}")
 
 
 def _restore(cls: type, parameters: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
@@ -72,8 +104,9 @@ def _restore(cls: type, parameters: dict[str, Any], arrays: dict[str, np.ndarray
         parameters["class_weight"] = dict(parameters["class_weight"])
     model = cls(**parameters)
     model._validate_params()
-    model.classes_ = arrays["classes"]
     with torch.random.fork_rng(devices=[]):
+        _check_net_size(model, arrays)
+        model.classes_ = arrays["classes"]
         criterion = model._new_loss("reference" if model.backend == "reference" else "auto")
     state = {key.removeprefix(_LOSS): arrays[key] for key in arrays if key.startswith(_LOSS)}
     criterion.double().load_state_dict({key: torch.tensor(state[key]) for key in state})

@@ -23,6 +23,7 @@ from .._train.loop import PAPER_RECIPE, Linear, Recipe, train
 from . import _saved
 from ._features import SCALINGS, Scaling
 from ._fitting import EarlyStopping, class_weights, default_recipe, hold_out
+from ._scores import linear_scores
 
 _INPUT = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 _SCORES_PER_CHUNK = 2**21  # bounds the memory of a prediction
@@ -260,7 +261,17 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         X = validate_data(self, X, reset=False, **_INPUT)
         coef = np.ascontiguousarray(self.coef_.T)
         for rows in self._chunks(X):
-            yield torch.from_numpy(X[rows] @ coef + self.intercept_)
+            yield torch.from_numpy(linear_scores(X[rows], coef, self.intercept_, rows.start))
+
+    def _best(self, X: Any) -> np.ndarray:
+        """Each row's index into `classes_`."""
+        best = [self.loss_.predict(x).long().flatten().numpy() for x in self._logits(X)]
+        return np.concatenate(best)
+
+    def _probabilities(self, X: Any) -> Iterator[np.ndarray]:
+        for x in self._logits(X):
+            p = self.loss_.prob(x).numpy()
+            yield np.hstack([1 - p, p]) if self.loss == "gev" else p
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Scores whose largest is the prediction; for two classes, one whose sign is."""
@@ -271,14 +282,13 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
-        best = [self.loss_.predict(x).long().flatten().numpy() for x in self._logits(X)]
-        return self.classes_[np.concatenate(best)]
+        best = self._best(X)  # first, as it says if the model is not fitted
+        return self.classes_[best]
 
     @available_if(lambda self: self.loss not in TRAITS or TRAITS[self.loss].probabilistic)
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities, with a column for each of `classes_`."""
-        p = np.concatenate([self.loss_.prob(x).numpy() for x in self._logits(X)])
-        return np.hstack([1 - p, p]) if self.loss == "gev" else p
+        return np.concatenate(list(self._probabilities(X)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model atomically, in the format of `legendretron-fast train --save`."""

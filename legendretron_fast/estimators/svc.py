@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .._core.checks import check_count
 from .._ops.extension import native
 from ..margin._checks import check_number
+from ._scores import linear_scores
 
 _INT32_MAX = 2**31 - 1
 
@@ -227,7 +228,7 @@ class WestonWatkinsSVC(ClassifierMixin, BaseEstimator):
         """Scores (examples, classes). With two classes, (examples,): positive for the second."""
         check_is_fitted(self)
         features = validate_data(self, X, accept_sparse="csr", reset=False)
-        scores = features @ self.coef_.T + self.intercept_
+        scores = linear_scores(features, self.coef_.T, self.intercept_)
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:

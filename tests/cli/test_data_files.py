@@ -2,7 +2,9 @@
 
 import bz2
 import gzip
+import io
 import lzma
+import zipfile
 
 import numpy as np
 import pytest
@@ -23,6 +25,10 @@ VARIANTS = {
     "byte-order mark": "\ufeff" + CLEAN,
     "two files with marks, joined": "\ufeff" + CLEAN.replace("\n7", "\n\ufeff7"),
     "utf-16": CLEAN.encode("utf-16"),
+    "utf-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "utf-16 in gzip": gzip.compress(CLEAN.encode("utf-16")),
     "blank lines": "\n" + CLEAN.replace("\n", "\n \t\n"),
     "comments": "# título: 1\n" + CLEAN.replace("\n", " # 4:4\n"),
     "latin-1 comment": ("# título\n" + CLEAN).encode("latin-1"),
@@ -37,6 +43,8 @@ VARIANTS = {
     "gzip": gzip.compress(("\ufeff" + CLEAN).encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
+    "joined bzip2": b"".join(bz2.compress(part.encode()) for part in (CLEAN[:9], "", CLEAN[9:])),
+    "padded xz": b"".join(lzma.compress(p.encode()) + bytes(4) for p in (CLEAN[:9], CLEAN[9:])),
 }
 
 
@@ -98,6 +106,28 @@ def test_a_cut_archive_is_refused(read, name):
         read(VARIANTS[name][:-9])
 
 
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_damage_to_a_later_stream_does_not_shorten_the_file(read, module):
+    stream = module.compress(CLEAN.encode())
+    for at in (0, 14, len(stream) // 2):
+        damaged = stream[:at] + bytes([stream[at] ^ 4]) + stream[at + 1 :]
+        with pytest.raises(ValueError, match="rows is damaged"):
+            read(stream + damaged + stream)
+
+
+def test_lines_may_span_the_blocks_that_are_read(read):
+    data = read(bz2.compress(VARIANTS["crlf"].encode() * 4000))
+    assert (data.X.tolist(), data.y.tolist()) == (X * 4000, Y * 4000)
+
+
+@pytest.mark.parametrize("trained_from", [None, 0, 1])
+def test_rows_for_a_model_may_all_be_zero(read, trained_from):
+    data = read("1\n2\n", features=2, trained_from=trained_from)
+    assert (data.X.tolist(), data.y.tolist()) == ([[0, 0], [0, 0]], [1, 2])
+    with pytest.raises(ValueError, match="has no rows like"):
+        read("# nothing\n", features=2, trained_from=trained_from)
+
+
 def test_rows_for_a_model_take_its_width_and_first_index(read):
     fewer = read("1 1:5\n", features=3, trained_from=1)
     assert (fewer.X.tolist(), fewer.dropped) == ([[5, 0, 0]], 0)
@@ -106,7 +136,9 @@ def test_rows_for_a_model_take_its_width_and_first_index(read):
     assert read("1 1:5\n", features=3, trained_from=0).X.tolist() == [[0, 5, 0]]
 
 
-@pytest.mark.parametrize(("content", "trained_from"), [(FROM_ZERO, 1), (CLEAN, 0)])
+@pytest.mark.parametrize(
+    ("content", "trained_from"), [(FROM_ZERO, 1), (CLEAN, 0), (CLEAN.replace("3:3", "3:3 8:1"), 0)]
+)
 def test_a_file_that_seems_shifted_needs_its_first_index(read, content, trained_from):
     model = {"features": 3, "trained_from": trained_from}
     with pytest.raises(ValueError, match=r"line 1: .*--first-index"):
@@ -142,10 +174,51 @@ def test_npz(read):
         ({"X": Y, "y": Y}, "X must be numbers, rows × features"),
         ({"X": X, "y": Y[1:]}, r"y must have shape \(4,\)"),
         ({"X": [[1, np.nan, 2]]}, r"X\[0, 1\] is nan"),
-        ({"X": X, "y": np.array(Y, dtype=object)}, "plain numbers or strings"),
+        ({"X": X, "y": np.array(Y, dtype=object)}, r"plain numbers or strings.* y.astype\(str\)"),
+        ({"X": X, "y": np.array(Y, dtype=complex)}, "y must be whole numbers or strings"),
         ({"X": [[1, 2]]}, "has 2 features, but the model has 3"),
     ],
 )
 def test_a_bad_npz_is_refused(read, arrays, message):
     with pytest.raises(ValueError, match=message):
         read(arrays=arrays, features=3)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_no_flipped_bit_changes_what_an_npz_reads_as(read, save):
+    save(file := io.BytesIO(), X=X, y=Y)
+    whole = file.getvalue()
+    for at in range(len(whole)):
+        for bit in (1, 8, 128):
+            try:
+                data = read(whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :])
+            except ValueError as error:
+                assert "rows" in str(error)
+            else:
+                assert (data.X.tolist(), data.y.tolist()) == (X, Y)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"(90, 900)", b"(10, 900)"), (b"<f8", b"<f4"), (b"<f8", b">f8")]
+)
+def test_a_damaged_header_of_a_large_array(read, old, new):
+    """zipfile reads a small member to its end at once, and so would notice by itself."""
+    np.savez(file := io.BytesIO(), X=np.ones((90, 900)))
+    with pytest.raises(ValueError, match="rows is damaged"):
+        read(file.getvalue().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [("compress_type", 9, "compression method 9"), ("flag_bits", 1, "encrypted")],
+)
+def test_a_zip_member_that_cannot_be_opened(read, field, value, cause):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("X.npy", b"")
+        setattr(archive.filelist[0], field, value)
+    with pytest.raises(ValueError, match=f"rows .*{cause}"):
+        read(file.getvalue())
+
+
+def test_arrays_that_are_not_needed_may_hold_anything(read):
+    assert read(arrays={"X": X, "notes": np.array([{}])}).X.tolist() == X

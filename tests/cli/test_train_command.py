@@ -1,6 +1,7 @@
 """The train and predict commands."""
 
 import csv
+import io
 import re
 
 import numpy as np
@@ -10,7 +11,7 @@ from support import HINGES
 
 from legendretron_fast import cli
 from legendretron_fast._train import named_losses
-from legendretron_fast.estimators import LegendreTronClassifier
+from legendretron_fast.estimators import LegendreTronClassifier, classifier
 
 QUICK = "--epochs", "20", "--learning-rate", "0.1"
 
@@ -98,6 +99,7 @@ def test_the_model_remembers_its_first_index(command, tmp_path, zero_based, labe
     out, err = command("predict", "model", "new")
     assert out == labels
     assert "1 values in features beyond the 4" in err
+    assert ("if it counts from 1, give --first-index 1" in err) == zero_based
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -151,14 +153,16 @@ def test_npz_gives_the_result_of_libsvm(command):
         ("train data --plot plot.txt", "--plot must end in .png"),
         ("train one", "too few rows"),
         ("train unlabelled", "no labels to train on"),
-        ("train vast", "2,000,000,000 features and 1,000 classes"),
+        ("train vast", "100,000,000 features and 1,000 classes, and a model of that size has"),
+        ("train measured.npz", "measured.npz: y[1] is 0.5"),
         ("predict data data", "data is not a saved model"),
     ],
 )
 def test_a_mistake_gets_a_message_and_changes_no_file(command, tmp_path, argv, message):
     (tmp_path / "one").write_text("1 1:1\n")
     (tmp_path / "unlabelled").write_text("1:1\n1:2\n")
-    (tmp_path / "vast").write_text("".join(f"{label} 2000000000:1\n" for label in range(1000)))
+    (tmp_path / "vast").write_text("".join(f"{label} 100000000:1\n" for label in range(1000)))
+    np.savez("measured.npz", X=np.eye(2), y=[1, 0.5])
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert message in command(*argv.split(), status=2).err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
@@ -167,3 +171,37 @@ def test_a_mistake_gets_a_message_and_changes_no_file(command, tmp_path, argv, m
 def test_a_hinge_has_no_probabilities(command):
     command("train", "data", "--loss", "weston_watkins", "--save", "model", *QUICK)
     assert "gives none" in command("predict", "model", "data", "--probabilities", status=2).err
+
+
+def save_with_labels(labels):
+    X = np.eye(len(labels))
+    np.savez("rows.npz", X=X)
+    model = LegendreTronClassifier("cross_entropy", epochs=30, learning_rate=0.3, random_state=0)
+    model.fit(np.tile(X, (3, 1)), labels * 3).save("model")
+
+
+def test_text_labels_stay_text_in_a_spreadsheet(command):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "-inf", "'=1+1", '=a,"b"']
+    others = ["-1", "+1.5e-3", "a=b", "'tis", "a,b", "x\r=1", "y\n=1", ""]
+    save_with_labels(formulas + others)
+    out = command("predict", "model", "rows.npz", "--probabilities").out
+    header, *rows = csv.reader(io.StringIO(out, newline=""))
+    cells = ["'" + label for label in formulas] + others
+    assert [row[0] for row in rows] == cells
+    assert [header[1 + np.array(row[1:], dtype=float).argmax()] for row in rows] == cells
+
+
+def test_the_list_of_labels_has_them_as_written_and_one_on_a_line(command):
+    save_with_labels(["=1+1", "a,b"])
+    assert command("predict", "model", "rows.npz").out == "=1+1\na,b\n"
+    save_with_labels(["a\nb", "c"])
+    assert "does not fit on one line" in command("predict", "model", "rows.npz", status=2).err
+
+
+@pytest.mark.parametrize("flags", [(), ("--probabilities",)])
+def test_a_row_that_overflows_is_named(command, monkeypatch, flags):
+    monkeypatch.setattr(classifier, "_SCORES_PER_CHUNK", 4)
+    save_with_labels([0, 1])
+    np.savez("rows.npz", X=[[0, 1]] * 3 + [[1.7e308, -1.7e308]])
+    err = command("predict", "model", "rows.npz", *flags, status=2).err
+    assert "rows.npz: the scores of X[3] overflow" in err

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from legendretron_fast._train import named_losses
-from legendretron_fast.estimators import LegendreTronClassifier
+from legendretron_fast.estimators import LegendreTronClassifier, WestonWatkinsSVC
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "classifier-v1.npz"
 X = np.random.default_rng(0).normal(size=(40, 3))
@@ -84,6 +84,41 @@ def test_a_later_version_asks_for_an_upgrade(tmp_path):
 def test_an_inconsistent_file_is_refused(tmp_path, changes):
     with pytest.raises(ValueError, match="not a saved model, or is damaged"):
         LegendreTronClassifier.load(edited(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"coef": np.full((3, 3), np.nan)}, "coef holds NaN"),
+        ({"intercept": np.array([0, np.inf, 0])}, "intercept holds NaN or infinity"),
+        ({"loss.rows": np.array(np.nan)}, "loss.rows holds NaN"),
+        ({"coef": np.full((3, 3), "a")}, "coef is <U1"),
+        ({"classes": np.array([5, 0, 10])}, "classes must be"),
+        ({"feature_names": np.array(["a"])}, "it has 1 names for 3 features"),
+        ({"header": {"first_index": 2}}, "its first_index is 2"),
+        ({"classes": np.arange(1000)}, r"loss.rows has shape \(.*3\), not \(.*1000\)"),
+    ],
+)
+def test_a_model_that_would_predict_nonsense_is_refused(tmp_path, changes, cause):
+    with pytest.raises(ValueError, match=f"edited.npz is not a saved model, .*: {cause}"):
+        LegendreTronClassifier.load(edited(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("estimator", [LegendreTronClassifier(epochs=1), WestonWatkinsSVC()])
+def test_scores_that_are_not_finite_give_no_label(estimator):
+    estimator.fit(X, np.arange(40) % 3).coef_[:] = 2
+    with pytest.raises(ValueError, match=r"the scores of X\[1\] overflow"):
+        estimator.predict([[0, 0, 0], [1e308, 0, 0]])
+    estimator.coef_[1, 1] = np.nan
+    with pytest.raises(ValueError, match="coef_ or intercept_ holds NaN"):
+        estimator.predict(X)
+
+
+def test_a_damaged_shape_does_not_load_as_a_smaller_model(tmp_path):
+    path = edited(tmp_path, coef=np.ones((3, 9000)))
+    path.write_bytes(path.read_bytes().replace(b"(3, 9000)", b"(3, 1000)"))
+    with pytest.raises(ValueError, match="is damaged: coef has 216,000 bytes"):
+        LegendreTronClassifier.load(path)
 
 
 @pytest.mark.parametrize("length", [0, 3, 500, -30])

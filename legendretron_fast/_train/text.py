@@ -1,0 +1,119 @@
+"""The lines of a text file, plain or compressed, within the limits. It knows no format."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import os
+import stat
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import limits
+
+_BLOCK = 2**16  # below the limit on a line, so only a line that spans blocks can pass that
+
+
+class _Streams(io.RawIOBase):
+    """Joined bzip2 or xz streams, as the parallel compressors write them.
+
+    `bz2.open` and `lzma.open` take a damaged later stream for the end of the file.
+    """
+
+    def __init__(self, file: io.BufferedReader, decompressor: Callable[[], Any]) -> None:
+        self.file, self.decompressor, self.stream = file, decompressor, decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data:
+            packed = b""
+            if self.stream.eof:
+                packed = self.stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):  # streams may be padded
+                    if not (packed := self.file.read(_BLOCK)):
+                        return 0
+                self.stream = self.decompressor()
+            elif self.stream.needs_input and not (packed := self.file.read(_BLOCK)):
+                raise EOFError("it ends in the middle of a compressed stream")
+            data = self.stream.decompress(packed, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _decompressed(file: io.BufferedReader) -> Any:
+    start = file.peek(5)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open(file)
+    for magic, decompressor in (b"BZh", bz2.BZ2Decompressor), (b"\xfd7zXZ", lzma.LZMADecompressor):
+        if start.startswith(magic):
+            return io.BufferedReader(_Streams(file, decompressor), _BLOCK)
+    return file
+
+
+def _blocks(file: io.BufferedReader, path: str) -> Iterator[str]:
+    """The text in pieces, with every kind of line ending as a newline."""
+    try:
+        data = _decompressed(file)
+        text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors="replace")
+        try:
+            while block := text.read(_BLOCK):
+                yield block
+        finally:
+            if not text.closed:
+                text.detach()  # or it would close the file
+    except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged or cut short: {error}") from error
+
+
+def _within_limits(blocks: Iterator[str], path: str, stored: int | None) -> Iterator[str]:
+    """`stored` is the size of the file, if it is known."""
+    most, cure = limits.BYTES, ""
+    if stored is not None:
+        expanded = max(limits.EXPANSION * stored, limits.EXPANSION_FROM)
+        if expanded < most:
+            most = expanded
+            cure = f" for a compressed file of {stored:,} bytes. If it is sound, decompress it"
+    size = ended = open_line = 0
+    for block in blocks:
+        first, last = block.find("\n"), block.rfind("\n")
+        if open_line + (len(block) if first < 0 else first) > limits.LINE_LENGTH:
+            raise ValueError(
+                f"{path}, line {ended + 1}: it is longer than the limit of "
+                f"{limits.LINE_LENGTH:,} characters"
+            )
+        open_line = open_line + len(block) if last < 0 else len(block) - last - 1
+        size, ended = size + len(block), ended + block.count("\n")
+        if size > most:
+            raise ValueError(f"{path} has more text than the limit of {most:,} characters{cure}")
+        if ended + bool(open_line) > limits.LINES:
+            raise ValueError(f"{path} has more lines than the limit of {limits.LINES:,}")
+        yield block
+
+
+def lines(file: io.BufferedReader, path: str) -> Iterator[str]:
+    """Each line, without its ending.
+
+    Parsing is slow and takes memory, so a first pass looks for damage and checks the limits. A
+    pipe can be read only once, and is checked as it goes.
+    """
+    status, stored = os.fstat(file.fileno()), None
+    if stat.S_ISREG(status.st_mode):
+        stored, start = status.st_size, file.tell()
+        limits.check(path, stored, limits.BYTES, "bytes")
+        for _ in _within_limits(_blocks(file, path), path, stored):
+            pass
+        file.seek(start)
+    pieces: list[str] = []
+    for block in _within_limits(_blocks(file, path), path, stored):
+        *ended, rest = block.split("\n")
+        if ended:
+            ended[0], pieces = "".join([*pieces, ended[0]]), []
+            yield from ended
+        pieces.append(rest)
+    if last := "".join(pieces):
+        yield last
