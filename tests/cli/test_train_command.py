@@ -52,7 +52,8 @@ def test_train_plots_and_saves_each_loss_for_predict(command, tmp_path, loss):
     out = command("train", "data", "--loss", loss, "--save", "model", *plot, *QUICK).out
     assert figure(out, "test rows") == 40
     assert figure(out, "test accuracy") > 90
-    assert ("test log loss" in out) == (loss not in HINGES)
+    hinges = ("weston_watkins", "crammer_singer", "lee_lin_wahba")
+    assert ("test log loss" in out) == (loss not in hinges)
     assert not plot or "Learning curve" in (tmp_path / "plot.svg").read_text()
 
     out, err = command("predict", "model", "data")

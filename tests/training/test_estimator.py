@@ -70,7 +70,8 @@ def test_every_loss_learns(loss):
     X, y = blobs(classes=2 if loss == "gev" else 4)
     model = quick(loss).fit(X, y)
     assert model.score(X, y) > 0.9
-    assert hasattr(model, "predict_proba") == (loss not in HINGES)
+    hinges = ("weston_watkins", "crammer_singer", "lee_lin_wahba")
+    assert hasattr(model, "predict_proba") == (loss not in hinges)
     if hasattr(model, "predict_proba"):
         p = model.predict_proba(X)
         np.testing.assert_allclose(p.sum(1), 1)
