@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import platform
 import re
 import time
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,8 @@ def machine(device: str) -> dict[str, Any]:
     record: dict[str, Any] = {"hardware": platform.processor() or platform.machine()}
     if device != "cpu":
         record["hardware"] = torch.cuda.get_device_name(device)
-        record["triton"] = metadata.version("triton")
+        if importlib.util.find_spec("triton"):  # under ROCm its distribution has another name
+            record["triton"] = importlib.import_module("triton").__version__
     else:
         with contextlib.suppress(OSError):
             if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):

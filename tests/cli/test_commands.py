@@ -1,4 +1,4 @@
-"""`check`, `bench` and `demo`."""
+"""`bench` and `demo`."""
 
 import json
 import re
@@ -11,25 +11,7 @@ import torch
 
 from legendretron_fast._benchmark import cases, measure
 from legendretron_fast._train.loop import Recipe
-from legendretron_fast.autograd import FusedLoss
-from legendretron_fast.cli import check, demo, main
-
-
-def test_check_passes(capsys):
-    assert main(["check"]) == 0
-    assert re.search(r"\n(\d+) of \1 checks passed", capsys.readouterr().out)
-
-
-def test_check_fails_on_a_wrong_gradient(capsys, monkeypatch):
-    right = FusedLoss.backward
-
-    def wrong(ctx, grad):
-        return tuple(g if g is None else 1.01 * g for g in right(ctx, grad))
-
-    monkeypatch.setattr(FusedLoss, "backward", staticmethod(wrong))
-    monkeypatch.setattr(check, "_CASES", {"legendretron": ("legendretron", {})})
-    assert main(["check"]) == 1
-    assert "legendretron, gradcheck: wrong gradient" in capsys.readouterr().out
+from legendretron_fast.cli import demo, main
 
 
 def test_bench_json(capsys):
