@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._core.devices import collective_devices
 from .._options import Shard
 
 _Result = TypeVar("_Result")
@@ -47,7 +48,7 @@ class Peers:
             )
         self.group, self.rank, self.world = group, group.rank(), group.size()
         self.ranks = dist.get_process_group_ranks(group)
-        devices = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+        devices = collective_devices(group)
         self.device = "cpu" if "cpu" in devices else devices[0]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Peers":

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_choice
+from .._core.devices import in_float64
 from ._checks import binary_batch, check_number, result_dtype
 
 
@@ -62,11 +63,12 @@ def pairwise_auc_loss(
     check_number("margin", margin, zero=True)
     check_choice("surrogate", surrogate, tuple(_SURROGATES))
     flat, positive, factor = binary_batch(scores, labels)
-    has_pairs = positive.any() & ~positive.all()
     # In float32, a score near 1,000 would round the margin added to it to four digits.
-    wide = torch.where(has_pairs, flat.double(), 0.0)
-    loss = _SURROGATES[surrogate](wide, positive, margin)
-    return (loss * has_pairs * factor).to(result_dtype(scores))
+    wide = in_float64(flat)
+    positive = positive.to(wide.device)
+    has_pairs = positive.any() & ~positive.all()
+    loss = _SURROGATES[surrogate](torch.where(has_pairs, wide, 0.0), positive, margin)
+    return (loss * has_pairs * factor.to(wide.device)).to(result_dtype(scores)).to(scores.device)
 
 
 class PairwiseAUCLoss(nn.Module):

@@ -1,0 +1,15 @@
+"""Where work goes that a tensor's own device cannot do."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """`tensor` in float64, and on the CPU if it is on MPS, which has no such dtype."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).to(torch.float64)
+
+
+def collective_devices(group: "dist.ProcessGroup | None" = None) -> list[str]:
+    """The types of device whose tensors `group` takes. With NCCL alone, that is not the CPU."""
+    return [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
