@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.library import OPTIONS_SCHEMA, flat_options
-from .._options import Options, accumulator
+from .._ops.library import OPTIONS_SCHEMA, flat_options, read_options
+from .._options import accumulator
 from . import scaling, top, unfused
 from .chunks import Head, Plan, spread
 from .sweep import sweep
@@ -17,7 +17,7 @@ _COUNT = len(Head._fields)
 
 def _split(arguments: Sequence[Any]) -> tuple[Head, Plan]:
     *options, dtype, chunk_rows = arguments[_COUNT:]
-    return Head(*arguments[:_COUNT]), Plan(Options(*options), dtype, chunk_rows)
+    return Head(*arguments[:_COUNT]), Plan(read_options(options), dtype, chunk_rows)
 
 
 def joined(head: Head, plan: Plan) -> tuple[Any, ...]:

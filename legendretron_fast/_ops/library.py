@@ -17,24 +17,30 @@ from .operations import OPERATIONS, Operation, result_shape
 from .plan import Gradients, Operands
 from .planning import planned
 
-# Every field of Options but the last, `shard`, which no schema can hold.
+# Every field of Options but `shard`, which no schema can hold.
 OPTIONS_SCHEMA = (
     "str loss, str reduction, int ignore_index, float label_smoothing, float z_loss, "
     "float? softcap, str backend, int width, str objective, bool pinned, float alpha, float xi, "
     "bool learn_scale, ScalarType? out_dtype"
 )
+_FIELDS = [argument.split()[1] for argument in OPTIONS_SCHEMA.split(", ")]
 
 
-def flat_options(options: Options) -> tuple[Any, ...]:
+def flat_options(options: Options) -> list[Any]:
     """The arguments that `OPTIONS_SCHEMA` describes."""
-    return options[:-1]
+    return [getattr(options, name) for name in _FIELDS]
+
+
+def read_options(arguments: Sequence[Any]) -> Options:
+    """The reverse of `flat_options`."""
+    return Options(**dict(zip(_FIELDS, arguments, strict=True)))
 
 
 def _register(operation: Operation) -> None:
     name, count = f"legendretron_fast::{operation.name}", operation.signature.count("Tensor")
 
     def split(arguments: Sequence[Any]) -> tuple[Operands, Options, Any]:
-        return tuple(arguments[:count]), Options(*arguments[count:-1]), arguments[-1]
+        return tuple(arguments[:count]), read_options(arguments[count:-1]), arguments[-1]
 
     def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         operands, options, differentiable = split(arguments)
@@ -74,7 +80,7 @@ def _register(operation: Operation) -> None:
         saved, *operands = ctx.saved_tensors
         needs = ctx.needs_input_grad[:count]
         grads = run_backward(operation, grad, saved, tuple(operands), ctx.options, needs)
-        return *grads, *[None] * len(Options._fields)
+        return *grads, *[None] * len(_FIELDS), None
 
     arguments = f"{operation.signature}, {OPTIONS_SCHEMA}"
     schema = f"({arguments}, bool differentiable) -> (Tensor, Tensor)"

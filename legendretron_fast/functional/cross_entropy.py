@@ -30,5 +30,13 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
-    options = Options("softmax", reduction, ignore_index, label_smoothing, z_loss, softcap, backend)
+    options = Options(
+        loss="softmax",
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        backend=backend,
+    )
     return row_loss(input, target, weight, None, None, None, options)

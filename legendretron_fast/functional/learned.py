@@ -1,5 +1,10 @@
 """The losses and maps that have parameters: the monotone net and the canonical link."""
 
+import functools
+import warnings
+from collections.abc import Callable
+from typing import ParamSpec
+
 import torch
 from torch import Tensor
 
@@ -8,6 +13,25 @@ from .._ops.backends import on_host
 from .._ops.operations import NET, SQUASH
 from .._options import Options
 from ._rows import row_loss, row_map
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def _asks_for_learn_scale(function: Callable[_Arguments, Tensor]) -> Callable[_Arguments, Tensor]:
+    """Warn when `learn_scale` is left out: the module's default is not the function's."""
+    message = (
+        f"{function.__name__} takes learn_scale=True by default, but LegendreTronLoss takes False "
+        "unless init='paper', and then the same parameters give another result. Pass "
+        "learn_scale=criterion.learn_scale."
+    )
+
+    @functools.wraps(function)
+    def asking(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Tensor:
+        if "learn_scale" not in kwargs and not torch.compiler.is_compiling():
+            warnings.warn(message, stacklevel=2)
+        return function(*args, **kwargs)
+
+    return asking
 
 
 def _stack_link(pairs: tuple[Tensor, Tensor], backend: str) -> Tensor:
@@ -25,6 +49,7 @@ def _stack_link(pairs: tuple[Tensor, Tensor], backend: str) -> Tensor:
     return link
 
 
+@_asks_for_learn_scale
 def monotone_net(
     input: Tensor,
     rows: Tensor,
@@ -40,13 +65,19 @@ def monotone_net(
 
     `rows`, `scalars`, `width` and `learn_scale` are a `LegendreTronLoss`'s. `centered` makes
     the net's units blind to a constant added to the logits; the paper's "softmax+" has it off.
+
+    Always pass `learn_scale`: its default is not the module's, and leaving it out warns.
     """
     options = Options(
-        "softmax" if centered else "softmax+", backend=backend, width=width, learn_scale=learn_scale
+        loss="softmax" if centered else "softmax+",
+        backend=backend,
+        width=width,
+        learn_scale=learn_scale,
     )
     return row_map(NET, input, (rows, scalars), options, dim)
 
 
+@_asks_for_learn_scale
 def legendretron_loss(
     input: Tensor,
     target: Tensor,
@@ -69,9 +100,21 @@ def legendretron_loss(
     """The loss of `LegendreTronLoss`, from its `rows`, `scalars`, `width` and `learn_scale`.
 
     `squash="canonical"` takes `link=(weights, rates)`, as in `canonical_link_loss`.
+
+    Always pass `learn_scale`: its default is not the module's, and leaving it out warns.
     """
-    common = reduction, ignore_index, label_smoothing, z_loss, softcap, backend
-    options = Options(squash, *common, width, objective, learn_scale=learn_scale)
+    options = Options(
+        loss=squash,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        backend=backend,
+        width=width,
+        objective=objective,
+        learn_scale=learn_scale,
+    )
     pairs = None if link is None else _stack_link(link, backend)
     return row_loss(input, target, weight, rows, scalars, pairs, options)
 
@@ -97,8 +140,16 @@ def canonical_link_loss(
     a Fenchel-Young loss over its own entropy would collapse the entropy. `weight` is the class
     weights, as in `cross_entropy`.
     """
-    common = reduction, ignore_index, label_smoothing, z_loss, softcap, backend
-    options = Options("canonical", *common, objective=objective)
+    options = Options(
+        loss="canonical",
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        backend=backend,
+        objective=objective,
+    )
     return row_loss(
         input, target, weight, None, None, _stack_link((weights, rates), backend), options
     )
@@ -108,5 +159,5 @@ def canonical_log_prob(
     input: Tensor, weights: Tensor, rates: Tensor, *, dim: int = -1, backend: str = "auto"
 ) -> Tensor:
     """The canonical link's log-probabilities along `dim`."""
-    options = Options("canonical", backend=backend)
+    options = Options(loss="canonical", backend=backend)
     return row_map(SQUASH, input, (_stack_link((weights, rates), backend),), options, dim)

@@ -9,7 +9,9 @@ from ._rows import row_loss, row_map
 
 def entmax(input: Tensor, alpha: float = 1.5, *, dim: int = -1, backend: str = "auto") -> Tensor:
     """Sparse probabilities along `dim`, for `alpha` from 1 (softmax) to 2 (sparsemax)."""
-    return row_map(SQUASH, input, (None,), Options("entmax", backend=backend, alpha=alpha), dim)
+    return row_map(
+        SQUASH, input, (None,), Options(loss="entmax", backend=backend, alpha=alpha), dim
+    )
 
 
 def sparsemax(input: Tensor, *, dim: int = -1, backend: str = "auto") -> Tensor:
@@ -31,7 +33,13 @@ def entmax_loss(
 ) -> Tensor:
     """⟨z, p − y⟩ + H(p) − H(y), with p = entmax(z) and the Tsallis entropy H."""
     options = Options(
-        "entmax", reduction, ignore_index, label_smoothing, 0.0, softcap, backend, alpha=alpha
+        loss="entmax",
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        softcap=softcap,
+        backend=backend,
+        alpha=alpha,
     )
     return row_loss(input, target, weight, None, None, None, options)
 
@@ -49,6 +57,12 @@ def sparsemax_loss(
 ) -> Tensor:
     """`entmax_loss` at `alpha=2`."""
     options = Options(
-        "entmax", reduction, ignore_index, label_smoothing, 0.0, softcap, backend, alpha=2.0
+        loss="entmax",
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        softcap=softcap,
+        backend=backend,
+        alpha=2.0,
     )
     return row_loss(input, target, weight, None, None, None, options)
