@@ -210,5 +210,5 @@ def test_upstream_gradients_that_torch_negates_or_zeroes_lazily(loss, fused):
 
 def test_a_bad_label_inside_a_transform():
     x, y = torch.randn(2, 5), torch.tensor([0, 7])
-    with pytest.raises(RuntimeError, match="index 7 is out of bounds"):
-        grad(lambda x: lf.functional.cross_entropy(x, y, label_smoothing=0.1))(x)
+    found = grad(lambda x: lf.functional.cross_entropy(x, y, label_smoothing=0.1))(x)
+    assert found.isnan().any(1).tolist() == [False, True]
