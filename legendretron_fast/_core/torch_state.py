@@ -4,6 +4,7 @@ Each private name has a fallback that is slower and safe, so a release that drop
 and nothing else.
 """
 
+import functools
 import importlib
 import warnings
 from collections.abc import Sequence
@@ -128,3 +129,44 @@ def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
         f"size_average and reduce are deprecated; pass reduction={reduction!r}", stacklevel=3
     )
     return reduction
+
+
+class Notified(nn.Module):
+    """A module that is told of loads and conversions, also when it is a part of another.
+
+    torch has no hook for a conversion, and its hooks for a load would be pickled with the module.
+    If it stops calling these two methods, only the early checks and the warnings are lost.
+    """
+
+    def _before_load(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Check or adapt this module's entries. `state_dict` is a copy."""
+
+    def _renewed(self) -> None:
+        """The parameters may have new values, another dtype or a new identity."""
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self._before_load(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._renewed()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._renewed()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._renewed()
+
+
+@functools.cache
+def sharded_tensors() -> tuple[Any, Any]:
+    """The module of torch's `ShardedTensor`, and its constructor that sends nothing, or Nones.
+
+    torch is deprecating it, so it is imported on first use.
+    """
+    module = _private("torch.distributed._shard", "sharded_tensor", None)
+    tensor = getattr(module, "ShardedTensor", None)
+    return module, getattr(tensor, "_init_from_local_shards_and_global_metadata", None)

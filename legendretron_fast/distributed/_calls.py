@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import _net_init
 from .._core.checks import check_float, check_loss
 from .._core.shapes import as_rows, class_dim
 from .._head.checks import checked
 from .._head.chunks import Head, Plan
 from .._options import TRAITS, Options, Shard
+from ..modules.start import paper
 from ._peers import Peers, Report
 
 
@@ -101,7 +101,7 @@ def _facts(loss: Any, call: str, rows: Tensor, target: Tensor | None, *others: A
     return facts | {
         "the labels, which must be the same on every rank (checksums)": checksum,
         "which tensors need gradients": wanted,
-        "whether init='paper' is due": _net_init.is_due(loss),
+        "whether init='paper' is due": paper.is_due(loss),
     }
 
 

@@ -1,6 +1,5 @@
 """The methods that a loss module takes on when its classes are sharded."""
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -8,15 +7,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.utils.parametrize import is_parametrized
 
-from .. import _net_init
+from .._core.allowed import expanded, ranked
 from .._core.checks import check_count
-from .._core.shapes import as_rows
-from .._head import paper_init, top
+from .._core.shapes import as_rows, class_dim
+from .._head import top
 from .._head.chunks import Head, Plan
-from .._options import MAX_CLASSES, TRAITS
+from .._options import MAX_CLASSES, TRAITS, class_count
 from ..functional._rows import row_loss
 from ..modules.base import MulticlassLoss
+from ..modules.start import paper, streamed
 from . import _calls, _state
 from ._peers import Peers, Report
 
@@ -33,10 +34,10 @@ class Sharded(MulticlassLoss):
     @torch.compiler.disable
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         operands, options = _calls.logits_call(self, input, target, "loss")
-        if _net_init.is_due(self):
+        if paper.is_due(self):
             x, y, _, rows, scalars, _ = operands
             flat, labels, _ = as_rows(x, y)
-            paper_init.initialise(self, rows, scalars, [(slice(None), flat)], labels, options)
+            streamed.initialise(self, rows, scalars, [(slice(None), flat)], labels, options)
             # A DTensor's local view is stale once it has been written to.
             operands, options = _calls.logits_call(self, input, target, "loss")
         x, y, weight, rows, scalars, link = operands
@@ -44,11 +45,22 @@ class Sharded(MulticlassLoss):
 
     @torch.compiler.disable
     @torch.no_grad()
-    def predict(self, input: Tensor) -> Tensor:
-        """The most probable class over all ranks, in the shape of a target."""
+    def predict(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
+        """The most probable class over all ranks, in the shape of a target.
+
+        Like the labels, `allowed` covers all classes and is the same on every rank.
+        """
         (x, _, _, rows, scalars, _), options = _calls.logits_call(self, input, None, "predict")
         flat, _, shape = as_rows(x, None)
-        return top.best(top.scores(flat, rows, scalars, options), 1, options.shard)[1].view(shape)
+        z, shard = top.scores(flat, rows, scalars, options), options.shard
+        if allowed is None:
+            return top.best(z, 1, shard)[1].view(shape)
+        assert shard is not None
+        whole = list(x.shape)
+        whole[class_dim(x)] = class_count(flat.shape[1], options)
+        allowed = as_rows(expanded(allowed, x, whole), None)[0]
+        best = top.best(ranked(z, allowed.narrow(1, shard.offset, z.shape[1])), 1, shard)[1]
+        return best[:, 0].where(allowed.any(1), -1).view(shape)
 
     @torch.compiler.disable
     def _eagerly(self, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -57,7 +69,7 @@ class Sharded(MulticlassLoss):
     def _prepare_head(self, head: Head, chunk_rows: int | None, k: int | None) -> tuple[Head, Plan]:
         return _calls.head_call(self, head, chunk_rows, k)
 
-    def _refuse(self, input: Tensor) -> NoReturn:
+    def _refuse(self, input: Tensor, **options: Any) -> NoReturn:
         raise NotImplementedError(
             "a class-sharded loss has no prob, log_prob, net or floor_share. Use predict, "
             "LinearLoss.topk or reduction='none', or load its checkpoint into an unsharded loss"
@@ -75,33 +87,32 @@ class Sharded(MulticlassLoss):
         if not own:
             return
         whole = object.__new__(self._unsharded)
-        whole.__dict__.update(self.__dict__)
-        whole._parameters = copy.copy(self._parameters)
+        nn.Module.__init__(whole)
+        vars(whole).update({**vars(self), **vars(whole)})  # the settings, and no parameter or hook
+        whole.register_parameter("link", None)
         for name, p in own.items():
-            shape = self._whole_shape(name, p)
-            whole._parameters[name] = torch.empty(shape, dtype=p.dtype, device=p.device)
+            empty = torch.empty(self._whole_shape(name, p), dtype=p.dtype, device=p.device)
+            whole.register_parameter(name, nn.Parameter(empty))
         whole.reset_parameters()
         for name, p in own.items():
-            drawn = self._peers.first_ranks(whole._parameters[name])
+            drawn = self._peers.first_ranks(whole.get_parameter(name))
             p.copy_(_state.fitted(drawn, name, p, self._peers, self._sizes))
         self._pending = whole._pending
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        key = prefix + "rows"
-        if key in destination and self._peers.mesh is None and not keep_vars:
-            destination[key] = _state.described(destination[key], self._peers, self._sizes)
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def _before_load(self, state_dict: dict[str, Any], prefix: str) -> None:
         for name, p in self.named_parameters(recurse=False):
             if (key := prefix + name) in state_dict:
                 shape = self._whole_shape(name, p)
                 state_dict[key] = _state.loadable(
                     state_dict[key], name, p, shape, self._peers, self._sizes
                 )
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        super()._before_load(state_dict, prefix)
+
+
+def _describe_rows(loss: Sharded, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    rows = state_dict.get(prefix + "rows")
+    if rows is not None and not isinstance(rows, nn.Parameter):  # as it is under `keep_vars`
+        state_dict[prefix + "rows"] = _state.described(rows, loss._peers, loss._sizes)
 
 
 @functools.cache
@@ -117,6 +128,8 @@ def _report(loss: Any, peers: Peers, local_logits: int | None) -> tuple[None, Re
         )
     if isinstance(loss, Sharded) or any(isinstance(p, DTensor) for p in loss.parameters()):
         raise ValueError("loss is sharded already; call shard_classes once, before fully_shard")
+    if is_parametrized(loss):
+        raise ValueError("a loss with a parametrization cannot be sharded; remove it first")
     if local_logits is not None:
         check_count("local_logits", local_logits, 0, MAX_CLASSES)
         if peers.mesh is not None:
@@ -134,7 +147,7 @@ def _report(loss: Any, peers: Peers, local_logits: int | None) -> tuple[None, Re
         "num_classes": getattr(loss, "num_classes", None),
         "its tensors": [(n, tuple(t.shape), t.dtype, t.device.type) for n, t in tensors],
         "whether they were given a mesh": peers.mesh is not None,
-        "whether init='paper' is due": getattr(loss, "_pending", False),
+        "whether init='paper' is due": bool(getattr(loss, "_pending", paper.DONE)),
     }
     return None, Report(int(local_logits), total, facts)
 
@@ -149,5 +162,6 @@ def shard(loss: Any, across: object, local_logits: int | None) -> None:
         loss.weight = peers.first_ranks(loss.weight)
     loss.__class__ = _sharded_class(loss.__class__)
     loss._peers, loss._sizes = peers, sizes
-    if hasattr(loss, "_watch"):
-        loss._watch()
+    if peers.mesh is None:
+        loss.register_state_dict_post_hook(_describe_rows)
+    loss._renewed()

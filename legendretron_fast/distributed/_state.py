@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import tensor as dtensor
-from torch.distributed._shard import sharded_tensor
 from torch.distributed.tensor import DTensor
 
+from .._core.torch_state import sharded_tensors
 from ._peers import Peers
 
 _CLASS_DIM = 2  # of `rows`
@@ -54,6 +54,12 @@ def described(rows: Tensor, peers: Peers, sizes: list[int]) -> Any:
             "FSDP2 cannot checkpoint a loss that was sharded across a process group; give "
             "shard_classes a DeviceMesh"
         )
+    sharded_tensor, construct = sharded_tensors()
+    if construct is None:
+        raise RuntimeError(
+            "this torch has no ShardedTensor, which the state dict of a loss that was sharded "
+            "across a process group needs; give shard_classes a DeviceMesh"
+        )
     places = [
         sharded_tensor.ShardMetadata(
             [0, 0, sum(sizes[:i])], [*rows.shape[:2], sizes[i]], f"rank:{rank}/{rows.device}"
@@ -65,7 +71,7 @@ def described(rows: Tensor, peers: Peers, sizes: list[int]) -> Any:
         torch.Size([*rows.shape[:2], sum(sizes)]),
         sharded_tensor.TensorProperties.create_from_tensor(rows),
     )
-    return sharded_tensor.ShardedTensor._init_from_local_shards_and_global_metadata(
+    return construct(
         [sharded_tensor.Shard(rows, places[peers.rank])], whole, process_group=peers.group
     )
 
@@ -74,7 +80,7 @@ def loadable(
     stored: Any, name: str, like: Tensor, whole: tuple[int, ...], peers: Peers, sizes: list[int]
 ) -> Any:
     """A state dict's entry in the form of the parameter `like`, if it is whole or `described`."""
-    if isinstance(stored, sharded_tensor.ShardedTensor):
+    if hasattr(stored, "local_tensor"):  # a ShardedTensor
         return stored.local_tensor()
     if isinstance(stored, Tensor) and not isinstance(stored, DTensor) and stored.shape == whole:
         return fitted(stored.detach(), name, like, peers, sizes)

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from .._core.versioned import Versioned
 from .._options import accumulator
+from ..modules.watch import watch
 from ._checks import binary_batch, check_number, check_tensor, result_dtype
-from ._state import VersionedModule
 
 
-class AUCMarginLoss(VersionedModule):
+class AUCMarginLoss(Versioned):
     """The AUC-M loss of Yuan, Yan, Sonka & Yang (2021). Train it with `PESG`.
 
     Call it as `(scores, labels)`, each of shape (N,) or (N, 1), with labels of 0 or 1 in any
@@ -24,6 +25,8 @@ class AUCMarginLoss(VersionedModule):
             batch then gives an unbiased gradient, even one that lacks a class. None takes each
             batch's own share; a batch that lacks a class then has a loss and gradient of 0, as
             an empty batch always has.
+        shardable: give each parameter the shape (1,) in place of (), as FSDP2's `fully_shard`
+            demands. State dicts load into either form.
     """
 
     def __init__(
@@ -31,6 +34,7 @@ class AUCMarginLoss(VersionedModule):
         margin: float = 1.0,
         *,
         positive_rate: float | None = None,
+        shardable: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -38,13 +42,18 @@ class AUCMarginLoss(VersionedModule):
         self.margin = margin
         self.positive_rate = positive_rate
         self._validate()
-        self.a = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
-        self.b = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
-        self.alpha = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
+        zero = torch.zeros((1,) if shardable else (), device=device, dtype=dtype)
+        self.a, self.b, self.alpha = (nn.Parameter(zero.clone()) for _ in range(3))
+        self._renewed()
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
+        self._renewed()
+
+    def _renewed(self) -> None:
+        super()._renewed()
+        watch(self, forgotten=False)
 
     def _validate(self) -> None:
         check_number("margin", self.margin, zero=True)
@@ -58,7 +67,7 @@ class AUCMarginLoss(VersionedModule):
         flat, positive, factor = binary_batch(scores, labels)
         check_tensor("the loss module", self.alpha, scores)
         s = flat.to(accumulator(flat.dtype))
-        a, b, alpha = (parameter.to(s.dtype) for parameter in (self.a, self.b, self.alpha))
+        a, b, alpha = (p.to(s.dtype).squeeze() for p in (self.a, self.b, self.alpha))
         count = max(s.shape[0], 1)
         rho = (
             positive.sum().to(s.dtype) / count if self.positive_rate is None else self.positive_rate

@@ -7,16 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_float
+from .._core.versioned import Versioned
 from .._options import accumulator
+from ..modules.start.draw import write_back
 from ..modules.watch import watch
 from ..reference.targets import reduce
 from ._checks import check_number, check_tensor, poison, result_dtype
-from ._state import VersionedModule
 
 _REDUCTIONS = ("mean", "sum", "none")
 
 
-class ComparisonLoss(VersionedModule):
+class ComparisonLoss(Versioned):
     """The loss of support vector comparison machines (Venuto et al., 2017), with its threshold τ.
 
     Call it as `(first, second, outcome)`: two tensors of scores and one of outcomes, all of one
@@ -31,6 +32,8 @@ class ComparisonLoss(VersionedModule):
 
     Args:
         threshold: τ at the start.
+        shardable: give each parameter the shape (1,) in place of (), as FSDP2's `fully_shard`
+            demands. State dicts load into either form.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class ComparisonLoss(VersionedModule):
         threshold: float = 1.0,
         *,
         reduction: str = "mean",
+        shardable: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -46,17 +50,24 @@ class ComparisonLoss(VersionedModule):
         check_choice("reduction", reduction, _REDUCTIONS)
         self.reduction = reduction
         self._start = threshold
-        self.raw_threshold = nn.Parameter(torch.empty((), device=device, dtype=dtype))
+        shape = (1,) if shardable else ()
+        self.raw_threshold = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.reset_parameters()
-        watch(self.raw_threshold, type(self).__name__)
 
     def reset_parameters(self) -> None:
-        nn.init.constant_(self.raw_threshold, self._start + math.log(-math.expm1(-self._start)))
+        raw = self.raw_threshold
+        nn.init.constant_(raw, self._start + math.log(-math.expm1(-self._start)))
+        write_back(self, "raw_threshold", raw)
+        self._renewed()
+
+    def _renewed(self) -> None:
+        super()._renewed()
+        watch(self)
 
     @property
     def threshold(self) -> Tensor:
         """τ. Scores divided by it are on a scale where a difference of 1 decides a pair."""
-        raw = self.raw_threshold.to(accumulator(self.raw_threshold.dtype))
+        raw = self.raw_threshold.to(accumulator(self.raw_threshold.dtype)).squeeze()
         # The softplus alone underflows to 0, and by default turns linear too early for float64.
         return F.softplus(raw, threshold=40) + torch.finfo(raw.dtype).tiny
 

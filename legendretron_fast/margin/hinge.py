@@ -20,7 +20,13 @@ def weston_watkins_loss(
     backend: str = "auto",
 ) -> Tensor:
     """The functional form of `WestonWatkinsLoss`."""
-    options = Options("weston_watkins", reduction, ignore_index, softcap=softcap, backend=backend)
+    options = Options(
+        loss="weston_watkins",
+        reduction=reduction,
+        ignore_index=ignore_index,
+        softcap=softcap,
+        backend=backend,
+    )
     return row_loss(input, target, weight, None, None, None, options)
 
 
@@ -35,7 +41,13 @@ def crammer_singer_loss(
     backend: str = "auto",
 ) -> Tensor:
     """The functional form of `CrammerSingerLoss`."""
-    options = Options("crammer_singer", reduction, ignore_index, softcap=softcap, backend=backend)
+    options = Options(
+        loss="crammer_singer",
+        reduction=reduction,
+        ignore_index=ignore_index,
+        softcap=softcap,
+        backend=backend,
+    )
     return row_loss(input, target, weight, None, None, None, options)
 
 
@@ -50,7 +62,13 @@ def lee_lin_wahba_loss(
     backend: str = "auto",
 ) -> Tensor:
     """The functional form of `LeeLinWahbaLoss`."""
-    options = Options("lee_lin_wahba", reduction, ignore_index, softcap=softcap, backend=backend)
+    options = Options(
+        loss="lee_lin_wahba",
+        reduction=reduction,
+        ignore_index=ignore_index,
+        softcap=softcap,
+        backend=backend,
+    )
     return row_loss(input, target, weight, None, None, None, options)
 
 
@@ -70,7 +88,7 @@ class _HingeLoss(MulticlassLoss):
         self._validate()
 
     def _options(self) -> Options:
-        return Options(self._loss, *self._shared())
+        return self._options_of(self._loss)
 
 
 class WestonWatkinsLoss(_HingeLoss):
@@ -97,7 +115,7 @@ class LeeLinWahbaLoss(_HingeLoss):
     """The sum of `relu(1 + s[j] - mean(s))` over the classes j other than the label y.
 
     Shapes and options are `CrossEntropyLoss`'s, with integer labels only. A score of −inf masks
-    its class, and stays out of the mean.
+    its class. It and any other of −9,000 or less stay out of the mean.
     """
 
     _loss = "lee_lin_wahba"

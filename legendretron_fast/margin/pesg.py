@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from .._core.versioned import STATE_VERSION, check_version
 from ._checks import check_number
-from ._state import STATE_VERSION, check_version
 from .auc_margin import AUCMarginLoss
 
 Group = dict[str, Any]
@@ -119,4 +119,11 @@ class PESG(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Checkpoint tools that rebuild the dict keep only torch's own two keys.
         check_version(state_dict.get("version", STATE_VERSION))
+        # torch compares only the groups' sizes, so it would take another optimiser's settings.
+        for own, stored in zip(self.param_groups, state_dict["param_groups"], strict=False):
+            if stored.get("dual") != own["dual"]:
+                raise ValueError(
+                    f"the state dict is not of a {type(self).__name__} with these parameter "
+                    f"groups: one has dual={stored.get('dual')}, where this has dual={own['dual']}"
+                )
         super().load_state_dict(state_dict)

@@ -1,11 +1,14 @@
 """What every multiclass loss module shares."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .._core.allowed import best_class
 from .._core.checks import check_options
-from .._core.shapes import class_dim
 from .._core.torch_state import Loss
+from .._core.versioned import LoadsWhole
 from .._options import Options
 from ..functional._rows import row_loss
 
@@ -13,7 +16,7 @@ from ..functional._rows import row_loss
 Learned = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-class MulticlassLoss(Loss):
+class MulticlassLoss(Loss, LoadsWhole):
     """A loss on the fused row pipeline, with `nn.CrossEntropyLoss`'s options.
 
     A subclass says which loss it is through `_options`, and gives its parameters through
@@ -41,15 +44,17 @@ class MulticlassLoss(Loss):
         self.softcap = softcap
         self.backend = backend
 
-    def _shared(self) -> tuple[str, int, float, float, float | None, str]:
-        """The fields of `Options` that follow `loss`."""
-        return (
-            self.reduction,
-            self.ignore_index,
-            self.label_smoothing,
-            self.z_loss,
-            self.softcap,
-            self.backend,
+    def _options_of(self, loss: str, **own: Any) -> Options:
+        """The options that every loss has, with the name and the further fields of this one."""
+        return Options(
+            loss=loss,
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+            backend=self.backend,
+            **own,
         )
 
     def _options(self) -> Options:
@@ -76,13 +81,18 @@ class MulticlassLoss(Loss):
         self._observe(input, target)
         return row_loss(input, target, self.weight, *self._learned(), self._options())
 
-    def predict(self, input: Tensor) -> Tensor:
-        """The most probable class, in the shape of a target."""
+    def predict(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
+        """The most probable class, in the shape of a target.
+
+        `allowed`, here and in `prob` and `log_prob`, is a boolean mask that broadcasts to the
+        probabilities' shape. It rules out the classes where it is false, after the net has seen
+        all the logits.
+        """
         with torch.no_grad():
-            return self._scores(input).argmax(class_dim(input))
+            return best_class(self._scores(input), allowed)
 
     def extra_repr(self) -> str:
-        names = Options._fields[1:7]
+        names = "reduction", "ignore_index", "label_smoothing", "z_loss", "softcap", "backend"
         changed = [n for n in names if getattr(self, n) != Options._field_defaults[n]]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._core.allowed import rule_out
 from .._core.shapes import class_dim
 from .._ops.operations import SQUASH
 from .._options import Options
@@ -55,10 +56,10 @@ class CanonicalLinkLoss(LearnedLoss):
 
     def reset_parameters(self) -> None:
         self._reset_link()
-        self._watch()
+        self._renewed()
 
     def _options(self) -> Options:
-        return Options("canonical", *self._shared(), 2, self.objective, True)
+        return self._options_of("canonical", objective=self.objective, pinned=True)
 
     def _learned(self) -> Learned:
         return None, None, self.link
@@ -78,9 +79,10 @@ class CanonicalLinkLoss(LearnedLoss):
     def _link_input(self, input: Tensor) -> Tensor:
         return pipeline.net(self._scores(input), None, None, self._options())
 
-    def log_prob(self, input: Tensor) -> Tensor:
+    def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities, in the shape of `input`."""
-        return row_map(SQUASH, self._scores(input), (self.link,), self._options())
+        scores = rule_out(self._scores(input), allowed)
+        return row_map(SQUASH, scores, (self.link,), self._options())
 
     def extra_repr(self) -> str:
         return self._describe("num_classes", "terms", "objective")

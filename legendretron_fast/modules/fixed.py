@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .._core.allowed import rule_out
 from .._core.shapes import class_dim
 from .._core.torch_state import legacy_reduction
 from .._ops.operations import SQUASH
@@ -33,16 +34,17 @@ class CrossEntropyLoss(MulticlassLoss):
         self._validate()
 
     def _options(self) -> Options:
-        return Options("softmax", *self._shared())
+        return self._options_of("softmax")
 
-    def log_prob(self, input: Tensor) -> Tensor:
+    def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities, in the shape of `input`."""
         dim, options = class_dim(input), with_result_dtype(self._options(), input)
-        return pipeline.net(input, None, None, options).log_softmax(dim, dtype=options.out_dtype)
+        z = rule_out(pipeline.net(input, None, None, options), allowed)
+        return z.log_softmax(dim, dtype=options.out_dtype)
 
-    def prob(self, input: Tensor) -> Tensor:
+    def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Probabilities, in the shape of `input`."""
-        return self.log_prob(input).exp()
+        return self.log_prob(input, allowed=allowed).exp()
 
 
 class EntmaxLoss(MulticlassLoss):
@@ -64,15 +66,15 @@ class EntmaxLoss(MulticlassLoss):
         self._validate()
 
     def _options(self) -> Options:
-        return Options("entmax", *self._shared(), alpha=self.alpha)
+        return self._options_of("entmax", alpha=self.alpha)
 
-    def prob(self, input: Tensor) -> Tensor:
+    def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Probabilities, in the shape of `input`."""
-        return row_map(SQUASH, input, (None,), self._options())
+        return row_map(SQUASH, rule_out(input, allowed), (None,), self._options())
 
-    def log_prob(self, input: Tensor) -> Tensor:
+    def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities: −inf, with no gradient, outside the support."""
-        p = self.prob(input)
+        p = self.prob(input, allowed=allowed)
         return p.masked_fill(p == 0, 1.0).log().masked_fill(p == 0, float("-inf"))
 
     def extra_repr(self) -> str:

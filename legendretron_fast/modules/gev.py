@@ -1,14 +1,15 @@
 """The GEV loss for rare labels."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.checks import check_options, check_xi
+from .._core.versioned import LoadsWhole
 from .._options import Options
 from ..functional.gev import gev_loss, gev_prob
 
 
-class GEVLoss(nn.Module):
+class GEVLoss(LoadsWhole):
     """A convex loss with a skewed link, in place of `nn.BCEWithLogitsLoss`.
 
     It is the Fenchel-Young loss of the generalised extreme value distribution (Bao & Sugiyama,

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _net_init
+from .._core.allowed import rule_out
 from .._core.checks import check_choice, check_loss, check_net_size
 from .._core.net_layout import scalar_count
 from .._core.shapes import as_rows, class_dim
 from .._ops.operations import NET, SQUASH
-from .._options import NET_LOSSES, Options, accumulator
+from .._options import NET_LOSSES, TRAITS, Options, accumulator
 from ..functional._rows import row_map, with_result_dtype
-from ..reference import pipeline
-from ..reference.masks import clear_masks
 from . import paper_state
 from .base import Learned
 from .learned import LearnedLoss
+from .start import draw, paper
 
 
 class LegendreTronLoss(LearnedLoss):
@@ -71,14 +70,14 @@ class LegendreTronLoss(LearnedLoss):
         check_choice("init", init, ("identity", "paper"))
         if learn_scale not in (None, True, False):
             raise TypeError(f"learn_scale must be True, False or None, got {learn_scale!r}")
-        if squash != "canonical" and (terms != 3 or objective != "likelihood"):
+        if not TRAITS[squash].link and (terms != 3 or objective != "likelihood"):
             raise ValueError(f"terms and objective go with squash='canonical', got {squash!r}")
         self.blocks, self.width, self.depth = int(blocks), int(width), int(depth)
         self.squash, self.init, self.terms, self.objective = squash, init, terms, objective
         self.learn_scale = init == "paper" if learn_scale is None else bool(learn_scale)
-        self._set_up(num_classes, terms if squash == "canonical" else None, device, dtype)
+        self._set_up(num_classes, terms if TRAITS[squash].link else None, device, dtype)
         self._validate()
-        shape = blocks, width * depth + 1, num_classes - (squash == "softmax+")
+        shape = blocks, width * depth + 1, num_classes - TRAITS[squash].fixed_class
         self.rows = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.scalars = nn.Parameter(self.rows.new_empty(blocks, scalar_count(width, depth)))
         self.reset_parameters()
@@ -102,30 +101,30 @@ class LegendreTronLoss(LearnedLoss):
         with torch.no_grad():
             loss.rows.copy_(rows)
             loss.scalars.copy_(scalars)
-        loss._pending = False
+        loss._pending = paper.DONE
         return loss
 
     def reset_parameters(self) -> None:
-        self._pending = self.init == "paper"
+        self._pending = paper.IF_UNTOUCHED if self.init == "paper" else paper.DONE
+        rows, scalars = self.rows, self.scalars
         if self._pending:
-            _net_init.init_paper(self.rows, self.scalars, self.width)
+            draw.init_paper(rows, scalars, self.width)
             if not self.learn_scale:
-                _net_init.unit_scale(self.scalars)
+                draw.unit_scale(scalars)
         else:
-            _net_init.init_identity(self.rows, self.scalars, self.width, self.squash != "softmax+")
+            draw.init_identity(rows, scalars, self.width, not TRAITS[self.squash].fixed_class)
+        draw.write_back(self, "rows", rows)
+        draw.write_back(self, "scalars", scalars)
         self._reset_link()
-        self._watch()
+        self._renewed()
 
     def _options(self) -> Options:
-        return Options(  # by position, which is quicker, as this runs in every step
+        return self._options_of(
             self.squash,
-            *self._shared(),
-            self.width,
-            self.objective,
-            True,
-            1.5,
-            0.0,
-            self.learn_scale,
+            width=self.width,
+            objective=self.objective,
+            pinned=True,
+            learn_scale=self.learn_scale,
         )
 
     def _learned(self) -> Learned:
@@ -140,22 +139,13 @@ class LegendreTronLoss(LearnedLoss):
         }
 
     def _observe(self, input: Tensor, target: Tensor) -> None:
-        if not _net_init.is_due(self):
+        if not (self._pending and paper.is_due(self)):
             return
-        _net_init.check_can_start(self)
+        paper.check_can_start(self)
         x, target, _ = as_rows(input, target)
         options = self._options()
         check_loss(x, target, self.weight, *self._learned(), options)
-        counted = (x < torch.inf).all(-1)
-        if not target.is_floating_point():
-            counted &= target.long() != self.ignore_index
-        with torch.no_grad(), torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-            x = pipeline.net(x.to(accumulator(x.dtype)), None, None, options)
-            if not _net_init.any_counted(counted):
-                return
-            net = self.rows, self.scalars, self.width, self.squash != "softmax+"
-            self.scalars.copy_(_net_init.normalise(clear_masks(x), counted, *net))
-        self._pending = False
+        paper.initialise(self, x, target, options)
 
     def _link_input(self, input: Tensor) -> Tensor:
         class_dim(input)
@@ -164,7 +154,7 @@ class LegendreTronLoss(LearnedLoss):
 
     def _scores(self, input: Tensor) -> Tensor:
         z = self._link_input(input)
-        if self.squash != "softmax+":
+        if not TRAITS[self.squash].fixed_class:
             return z
         dim = class_dim(z)
         return torch.cat([z, torch.zeros_like(z.narrow(dim, 0, 1))], dim)
@@ -173,9 +163,9 @@ class LegendreTronLoss(LearnedLoss):
         """z: the logits after the softcap and the monotone net."""
         return row_map(NET, input, (self.rows, self.scalars), self._options())
 
-    def log_prob(self, input: Tensor) -> Tensor:
+    def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities of all C classes, which lie where `input` has its classes."""
-        z = self._scores(input)
+        z = rule_out(self._scores(input), allowed)
         dtype = with_result_dtype(self._options(), input).out_dtype or input.dtype
         if self.link is None:
             return z.log_softmax(class_dim(z)).to(dtype)

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _net_init
 from .._core.checks import check_count
-from .._head import paper_init
 from .._head.autograd import head_loss, head_topk
 from .._head.checks import autocasting, checked
 from .._head.chunks import Head, Plan, chunks, with_plan_dtype
 from .._options import MAX_ROWS, accumulator, class_count
 from .base import MulticlassLoss
+from .start import paper, streamed
 
 _Result = TypeVar("_Result")
 
@@ -58,7 +57,7 @@ class LinearLoss(nn.Module):
 
     def _loss(self, features: Tensor, weight: Tensor, bias: Tensor | None, target: Any) -> Tensor:
         head, plan = self._prepare(features, weight, bias, target, None)
-        if _net_init.is_due(self.loss):
+        if paper.is_due(self.loss):
             _initialise(self.loss, head, plan)
             # A DTensor's local view is stale once it has been written to.
             head, plan = self._prepare(features, weight, bias, target, None)
@@ -120,7 +119,7 @@ def _initialise(loss: MulticlassLoss, head: Head, plan: Plan) -> None:
     with torch.no_grad(), torch.autocast(head.features.device.type, enabled=False):
         every_row = with_plan_dtype(head._replace(target=None), plan)
         batch = ((which, logits) for which, _, logits in chunks(every_row, plan))
-        paper_init.initialise(loss, head.rows, head.scalars, batch, head.target, plan.options)
+        streamed.initialise(loss, head.rows, head.scalars, batch, head.target, plan.options)
 
 
 def _counted(head: Head, ignore_index: int, dtype: torch.dtype) -> Tensor:

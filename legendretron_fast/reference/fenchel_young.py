@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from .._core.allowed import best_class, rule_out
 from .._core.checks import check_loss, check_options
 from .._core.shapes import as_rows
 from .._options import Options
@@ -45,7 +46,11 @@ class FenchelYoungLoss(nn.Module):
         check_options(self._options())
 
     def _options(self) -> Options:
-        return Options("softmax", self.reduction, self.ignore_index, self.label_smoothing)
+        return Options(
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+        )
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         z, target, shape = as_rows(input, target)
@@ -71,11 +76,11 @@ class FenchelYoungLoss(nn.Module):
         curvature = (moved * (p - fixed)).sum(-1) / 2
         return (z * (fixed - y)).sum(-1) + self.entropy(fixed) - self.entropy(y) + curvature
 
-    def prob(self, input: Tensor) -> Tensor:
-        """The prediction map, over the class dimension."""
-        z, _, shape = as_rows(input, None)
+    def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
+        """The prediction map, over the class dimension, with −inf for the classes not `allowed`."""
+        z, _, shape = as_rows(rule_out(input, allowed), None)
         return self.prediction(z).reshape(*shape, -1).movedim(-1, min(1, len(shape)))
 
-    def predict(self, input: Tensor) -> Tensor:
+    def predict(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """The most probable class."""
-        return self.prob(input).argmax(min(1, input.dim() - 1))
+        return best_class(self.prob(input, allowed=allowed), allowed)

@@ -1,18 +1,22 @@
 """The learned modules: their starts, their stored state and their warning."""
 
 import copy
+import gc
 import io
 import pickle
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import Backend, assert_close, batch, evaluate, make
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import legendretron_fast as lf
 from legendretron_fast._core.net_layout import unpack
+from legendretron_fast.modules import watch
 from legendretron_fast.reference.net import blocks_of, sp
 
 CPU = Backend("auto", "cpu")
@@ -196,3 +200,66 @@ def test_no_false_warning():
     assert not train(lf.LegendreTronLoss(6), include=True, steps=7, accumulate=40)
     assert not train(lf.LegendreTronLoss(6), include=True, lr=0.0)
     assert not train(lf.LegendreTronLoss(6).requires_grad_(False), include=False)
+
+
+def test_no_hook_is_left_on_the_processs_optimisers(monkeypatch):
+    monkeypatch.setattr(watch, "_counters", weakref.WeakSet())  # other tests may have left watches
+    hooks = _global_optimizer_post_hooks
+    before, finished, dropped = set(hooks), lf.LegendreTronLoss(6), lf.CanonicalLinkLoss(6)
+    train(finished, include=True, steps=2)
+    train(dropped, include=True, steps=2)
+    train(finished, include=True)
+    assert len(set(hooks) - before) == 1
+    del dropped
+    gc.collect()
+    assert not set(hooks) - before
+
+
+SCORES, LABELS = torch.linspace(0, 1, 12).view(2, 6), torch.tensor([0, 1])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("build", "inputs"),
+    [
+        (lambda: lf.LegendreTronLoss(6), [SCORES]),
+        (lambda: lf.CanonicalLinkLoss(6), [SCORES]),
+        (lf.AUCMarginLoss, [SCORES[:, 0]]),
+        (lf.ComparisonLoss, [SCORES[:, 0], SCORES[:, 1]]),
+    ],
+)
+def test_training_in_half_precision_warns_once_with_the_cure(build, inputs, dtype):
+    def messages(criterion):
+        optimiser = torch.optim.SGD(criterion.parameters(), 0.01)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(8):
+                criterion(*(x.to(dtype) for x in inputs), LABELS).backward()
+                optimiser.step()
+        return [str(w.message) for w in caught]
+
+    criterion = build()
+    assert not messages(criterion)
+    assert not messages(criterion.to(dtype).float())
+    torch.nn.Sequential(criterion).to(dtype)
+    (message,) = messages(criterion)
+    assert str(dtype) in message and "criterion.float()" in message
+    assert not messages(criterion.float().to(dtype))
+    assert len(messages(copy.deepcopy(build().to(dtype)))) == 1
+
+
+@pytest.mark.parametrize("name", ["monotone_net", "legendretron_loss"])
+def test_the_functional_forms_ask_for_learn_scale(name):
+    criterion, function = make("legendretron", 6, CPU), getattr(lf.functional, name)
+    given = (SCORES,) if name == "monotone_net" else (SCORES, LABELS)
+    expected = criterion.net(*given) if name == "monotone_net" else criterion(*given)
+    arguments = *given, criterion.rows, criterion.scalars
+    with pytest.warns(UserWarning, match="learn_scale=criterion.learn_scale") as caught:
+        by_default = function(*arguments)
+    assert caught[0].filename == __file__ and not torch.allclose(by_default, expected)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert torch.equal(function(*arguments, learn_scale=True), by_default)
+        assert torch.equal(function(*arguments, learn_scale=criterion.learn_scale), expected)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*arguments), by_default)

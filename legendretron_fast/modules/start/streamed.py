@@ -2,7 +2,7 @@
 
 The net reads a row x only through B x, where B stacks its unit weights and its ℓ's, and it scales
 the rest of x. So in an orthonormal basis of B's row space, a net with about R logits has the same
-activations, and `_net_init.normalise` can standardise that one.
+activations, and that one is standardised.
 """
 
 from collections.abc import Iterable
@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _net_init
-from .._options import Options
-from ..reference import pipeline
-from ..reference.masks import clear_masks
+from ..._core.devices import in_float64
+from ..._options import TRAITS, Options
+from ...reference import pipeline
+from ...reference.masks import clear_masks
+from . import paper
 
 _NEGLIGIBLE = 1e-12  # of the largest eigenvalue of B Bᵀ
 _ROWS = 32  # converted to float64 at a time
@@ -30,7 +31,7 @@ def initialise(
     options: Options,
 ) -> None:
     """Set `scalars` from a batch that comes as pairs of row positions and their local logits."""
-    _net_init.check_can_start(loss)
+    paper.check_can_start(loss)
     shard = options.shard
 
     def total(part: Tensor) -> Tensor:
@@ -38,15 +39,16 @@ def initialise(
             shard.all_reduce(part)
         return part
 
-    basis = rows.to(torch.float64, copy=True)
-    if options.loss != "softmax+":
+    basis = in_float64(rows).clone()
+    if not TRAITS[options.loss].fixed_class:
         logits = rows.shape[2] if shard is None else shard.total
         basis[:, :-1] -= total(basis[:, :-1].sum(2, keepdim=True)) / logits
     basis = basis.flatten(0, 1)
     projected = basis.new_zeros(len(target), len(basis))
     for which, chunk in batch:
-        parts = (pipeline.net(x.double(), None, None, options) for x in chunk.split(_ROWS))
-        projected[which] = torch.cat([clear_masks(x) @ basis.T for x in parts])
+        parts = (pipeline.net(in_float64(x), None, None, options) for x in chunk.split(_ROWS))
+        at = which if isinstance(which, slice) else which.to(basis.device)
+        projected[at] = torch.cat([clear_masks(x) @ basis.T for x in parts])
 
     spread, directions = torch.linalg.eigh(total(basis @ basis.T))
     spanned = spread > _NEGLIGIBLE * spread[-1]
@@ -55,8 +57,5 @@ def initialise(
     small_rows = (directions * spanned * length).view(*rows.shape[:2], -1)
     counted = x.isfinite().all(-1)
     if not target.is_floating_point():
-        counted &= target != options.ignore_index
-    if not _net_init.any_counted(counted):
-        return
-    scalars.copy_(_net_init.normalise(x, counted, small_rows, scalars, options.width, False))
-    loss._pending = False
+        counted &= target.to(x.device) != options.ignore_index
+    paper.standardise(loss, scalars, x, counted, small_rows, False)

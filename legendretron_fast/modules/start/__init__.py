@@ -1,0 +1,1 @@
+"""Where the learned losses' parameters start."""
