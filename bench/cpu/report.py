@@ -14,6 +14,7 @@ import subprocess
 import sys
 from collections import defaultdict
 
+from legendretron_fast._benchmark import markdown
 from legendretron_fast._benchmark.cases import SHAPES
 from legendretron_fast._train.named_losses import NAMES
 
@@ -51,12 +52,12 @@ def main() -> None:
                     ratios[record["loss"], shape].append(record["ratio"])
                 elif record["loss"] != "gev":  # whose peer is the binary loss
                     torch_ms[shape].append(record["median_ms"])
-        rows = [[f"{allocator} allocator", *(f"{n:,} × {c:,}" for n, c in SHAPES)], ["---"] * 4]
+        header, rows = [f"{allocator} allocator", *(f"{n:,} × {c:,}" for n, c in SHAPES)], []
         if torch_ms:
             rows.append(["torch, ms", *(cell(torch_ms[shape], ".3g") for shape in SHAPES)])
         for loss in args.loss:
             rows.append([f"`{loss}`", *(cell(ratios[loss, shape], ".2f") for shape in SHAPES)])
-        print("\n".join(f"| {' | '.join(row)} |" for row in rows), end="\n\n", flush=True)
+        print(markdown.table(header, rows), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

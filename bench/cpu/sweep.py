@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from legendretron_fast._benchmark import cases, measure
+from legendretron_fast._benchmark import cases, markdown, measure
 from legendretron_fast._benchmark.cases import BASELINE, Problem
 
 CLASSES = [2, 3, 10, 16, 63, 64, 255, 256, 257, 1000, 1024, 4095, 4096, 16384, 50257, 65536, 262144]
@@ -36,18 +36,19 @@ def row(label: str, problem: Problem, **options: Any) -> dict[str, float]:
     rounds = measure.times(steps, "cpu", SECONDS)
     torch.set_num_threads(threads)
     seconds = {name: float(np.median(values)) for name, values in rounds.items()}
-    print(
-        f"| {label} | {seconds['fused'] * 1e3:.3g} "
-        f"| {seconds['fused'] * 1e9 / problem.rows / problem.classes:.3g} "
-        f"| {np.median(rounds['fused'] / rounds[BASELINE]):.2f} "
-        f"| {np.median(rounds['alone'] / rounds['fused']):.2f} |",
-        flush=True,
+    figures = (
+        f"{seconds['fused'] * 1e3:.3g}",
+        f"{seconds['fused'] * 1e9 / problem.rows / problem.classes:.3g}",
+        f"{np.median(rounds['fused'] / rounds[BASELINE]):.2f}",
+        f"{np.median(rounds['alone'] / rounds['fused']):.2f}",
     )
+    print(markdown.row(label, *figures), flush=True)
     return seconds
 
 
 def heading(title: str) -> None:
-    print(f"\n| {title} | ms | ns an element | × torch | speed-up over one thread |\n{'|---' * 5}|")
+    header = title, "ms", "ns an element", "× torch", "speed-up over one thread"
+    print(f"\n{markdown.table(header)}")
 
 
 def flop_rates() -> None:

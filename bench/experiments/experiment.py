@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from legendretron_fast._benchmark.markdown import table as table
 from legendretron_fast._train import files
 from legendretron_fast._train.atomic import replacing
 from legendretron_fast.estimators._metrics import Outcomes
@@ -131,12 +132,6 @@ def seed_count(cells: Iterable[Sequence[Any]]) -> str:
     """How many runs the filled cells of a row have."""
     counts = sorted({len(runs) for runs in cells if runs}) or [0]
     return str(counts[0]) if len(counts) == 1 else f"{counts[0]}–{counts[-1]}"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(
-        "| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]
-    )
 
 
 def publish(docs: Path, name: str, text: str) -> None:
