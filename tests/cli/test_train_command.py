@@ -7,7 +7,6 @@ import re
 import numpy as np
 import pytest
 from sklearn.datasets import dump_svmlight_file
-from support import HINGES
 
 from legendretron_fast import cli
 from legendretron_fast._train import named_losses

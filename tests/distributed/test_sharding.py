@@ -31,11 +31,26 @@ def test_dtensor_logits(ranks, loss):
     ranks.run(checks.dtensor_logits, loss, CPU)
 
 
-@pytest.mark.parametrize("loss", ["cross_entropy", "softmax+", "net_canonical"])
-def test_triton_kernels(pools, loss, triton_backend):
+@pytest.fixture
+def on_triton(pools, triton_backend):
     if triton_backend.device != "cpu":
         pytest.skip("these ranks hold CPU tensors, which need the interpreter or the emulator")
-    pools[2].run(checks.dtensor_logits, loss, triton_backend)
+    return lambda check, *arguments: pools[2].run(check, *arguments, triton_backend)
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "softmax+", "net_canonical"])
+@pytest.mark.sweep("loss")
+@pytest.mark.chosen(90, loss="cross_entropy")
+def test_triton_kernels(on_triton, loss):
+    on_triton(checks.dtensor_logits, loss)
+
+
+def test_triton_kernels_on_uneven_shards_of_probabilities(on_triton):
+    on_triton(checks.local_logits, "canonical", "probabilities")
+
+
+def test_triton_kernels_under_the_linear_head(on_triton):
+    on_triton(checks.dtensor_head, "cross_entropy", "mean")
 
 
 @pytest.mark.parametrize("case", ["all options", "masked shard", "probabilities"])

@@ -14,7 +14,7 @@ from softgpu.formats import pack
 from softgpu.machine import Program
 from triton.language.extra import libdevice
 
-pytestmark = [pytest.mark.emulated, pytest.mark.chosen]
+pytestmark = pytest.mark.emulated
 
 
 @pytest.fixture(params=[80, 90])
@@ -107,6 +107,8 @@ def matmul(a, b, out, k, a_m, a_k, b_k, b_n, M: tl.constexpr, N: tl.constexpr, K
 
 @pytest.mark.parametrize(("n", "k", "flip"), [(16, 16, False), (32, 32, True), (128, 64, False)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.chosen(gpu=80, dtype=torch.float32, n=16)
+@pytest.mark.chosen(gpu=90, dtype=torch.bfloat16, n=32)
 def test_dot(gpu: softgpu.Device, dtype: torch.dtype, n: int, k: int, flip: bool) -> None:
     a, b = torch.randn(128, 256).to(dtype), torch.randn(256, n).to(dtype)
     a, b = (a.T.contiguous().T, b.T.contiguous().T) if flip else (a, b)
@@ -133,6 +135,7 @@ def test_atomics(gpu: softgpu.Device) -> None:
     assert torch.equal(counts.long(), x.flatten().bincount()) and top == x.sum(1).max()
 
 
+@pytest.mark.chosen
 def test_rounding_matches_torch() -> None:
     x = torch.randint(-(2**31), 2**31, (100000,)).int().view(torch.float32)
     x = x[~x.isnan()]
@@ -175,6 +178,9 @@ def planted(x, out, BUG: tl.constexpr):
         ("overwritten early", "missing barrier.*overwrites global memory that .* read"),
     ],
 )
+@pytest.mark.chosen(gpu=80, bug="past the end")
+@pytest.mark.chosen(gpu=90, bug="same output")
+@pytest.mark.chosen(gpu=90, bug="no barrier")
 def test_planted_bugs(gpu: softgpu.Device, bug: str, message: str) -> None:
     with pytest.raises(softgpu.KernelFault, match=message):
         planted[(40,)](torch.randn(40 * 128), torch.empty(40 * 128), bug)
@@ -198,6 +204,7 @@ def _run_ptx(body: str) -> tuple[torch.Tensor, list[softgpu.Fault]]:
     return out, launch.faults
 
 
+@pytest.mark.chosen
 def test_poison_and_shared_races() -> None:
     copy = (
         "cp.async.ca.shared.global [%r2], [%rd1], 4, 4; cp.async.commit_group; cp.async.wait_group"
@@ -221,10 +228,12 @@ def test_poison_and_shared_races() -> None:
         ("fma.rm.f32 %r3, 0f3F800001, 0fBF800001, 0f00000000;", 0xBF800003),
     ],
 )
+@pytest.mark.chosen
 def test_bits(body: str, result: int) -> None:
     assert (_run_ptx(body)[0].view(torch.uint32).numpy() == result).all()
 
 
+@pytest.mark.chosen
 def test_threads_that_part_at_a_barrier() -> None:
     body = ".reg .pred p; setp.lt.u32 p, %r0, 7; @p bra away; bar.sync 0; away: bar.sync 0;"
     with pytest.raises(softgpu.KernelFault, match="divergence"):
@@ -234,6 +243,7 @@ def test_threads_that_part_at_a_barrier() -> None:
 @pytest.mark.parametrize(
     "body", ["pmevent 1;", "add.cc.u32 %r3, %r1, %r1;", "mov.u32 %r3, %clock;"]
 )
+@pytest.mark.chosen
 def test_unknown_is_loud(body: str) -> None:
     with pytest.raises(softgpu.Unsupported):
         _run_ptx(body)

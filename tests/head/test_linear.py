@@ -23,6 +23,7 @@ def assert_equals_unfused(criterion, tensors, y, chunk_rows=4):
 
 
 @pytest.mark.parametrize("loss", HEAD_LOSSES)
+@pytest.mark.sweep("loss")
 def test_every_loss_with_ragged_chunks_and_ignored_rows(backend, loss):
     weight = torch.rand(CLASSES, dtype=torch.float64) + 0.5
     criterion = make_loss(loss, CLASSES, backend, weight=weight)
@@ -33,6 +34,7 @@ def test_every_loss_with_ragged_chunks_and_ignored_rows(backend, loss):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+@pytest.mark.sweep("soft")
 def test_reductions_options_and_leading_dimensions(backend, reduction, soft):
     options = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0, "reduction": reduction}
     criterion = make_loss("softmax+", CLASSES, backend, weight=torch.rand(CLASSES), **options)
@@ -120,6 +122,8 @@ def test_nan_features_stay_in_their_row(backend):
     ("dtype", "autocast"),
     [(torch.float32, False), *itertools.product([torch.bfloat16, torch.float16], [False, True])],
 )
+@pytest.mark.sweep("dtype")
+@pytest.mark.chosen(80, dtype=torch.bfloat16, autocast=True)
 def test_as_accurate_as_unfused_pytorch_in_the_same_dtypes(fused, dtype, autocast):
     criterion = make_loss("legendretron", 200, fused, torch.float32)
     tensors, y = head_batch(criterion, (21,), 200, fused, torch.float32 if autocast else dtype)

@@ -28,6 +28,7 @@ def assert_same_zeros(ours, truth):
 
 
 @WAYS
+@pytest.mark.may_launch_nothing
 def test_no_token_gives_zero_gradients(backend, way):
     criterion = make_loss("legendretron", CLASSES, backend, reduction="sum", blocks=1, depth=1)
     tensors, y = head_batch(criterion, (5,), CLASSES, backend)

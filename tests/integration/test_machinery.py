@@ -18,6 +18,7 @@ each_family = pytest.mark.parametrize(
 
 
 @each_family
+@pytest.mark.chosen(90, loss="cross_entropy")
 def test_compile_with_a_changing_batch_size(loss, fused):
     criterion = make(loss, 11, fused, label_smoothing=0.1, weight=torch.rand(11))
     counter = CompileCounterWithBackend("aot_eager")

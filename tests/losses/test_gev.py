@@ -74,6 +74,8 @@ def problem(backend, dtype, shape=(5, 37)):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.sweep("dtype")
+@pytest.mark.chosen(80, reduction="mean", dtype=torch.bfloat16)
 def test_against_the_reference(reduction, dtype, fused, poisoned_outputs):
     x, y = problem(fused, dtype, (130, 37))
     criterion = lf.GEVLoss(

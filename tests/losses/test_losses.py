@@ -30,6 +30,9 @@ def all_options(loss, classes):
 
 @each_loss
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sweep("loss", "dtype")
+@pytest.mark.chosen(80, loss="softmax+", dtype=torch.float16)
+@pytest.mark.chosen(90, loss="sparsemax", dtype=torch.bfloat16)
 def test_plain_labels(loss, dtype, fused):
     criterion = make(loss, 301, fused, dtype, reduction="none")
     assert_accurate(criterion, *batch(criterion, 19, 301, fused, dtype))
@@ -52,6 +55,8 @@ def test_weights_masks_and_ignored_rows(loss, reduction, fused):
 @each_loss
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.sweep("loss", "soft")
+@pytest.mark.chosen(80, loss="entmax1.25", soft=False, dtype=torch.float64)
 def test_all_options_together(loss, soft, dtype, fused):
     criterion = make(loss, 70, fused, dtype, reduction="none", **all_options(loss, 70))
     x, y = batch(criterion, 9, 70, fused, dtype)
@@ -145,6 +150,7 @@ def mapped(criterion, method, x, upstream):
 
 @each_loss
 @pytest.mark.parametrize("softcap", [None, 5.0])
+@pytest.mark.sweep("loss")
 def test_prediction_maps(loss, softcap, fused):
     criterion = make(loss, 45, fused, torch.float64, softcap=softcap)
     x, y = batch(criterion, 7, 45, fused, torch.float64)

@@ -132,6 +132,8 @@ def test_nan_stays_in_its_row(loss, bad, backend):
 
 
 @each_family
+@pytest.mark.sweep("loss")
+@pytest.mark.chosen(80, loss="cross_entropy")
 def test_wholly_masked_blocks(loss, backend):
     classes = 10_000 if backend.slow else 100_000
     criterion = make(loss, classes, backend)
@@ -168,6 +170,7 @@ def test_softmax_plus_far_below_the_fixed_class(backend):
 
 
 @each_family
+@pytest.mark.sweep("loss")
 def test_strides(loss, backend):
     criterion, x, y = problem(loss, backend, dtype=torch.float64, reduction="none")
     upstream = torch.tensor(1.5).to(x).expand(len(x))

@@ -21,8 +21,9 @@ import legendretron_fast as lf
 
 
 def generated(backend, examples):
+    share = 25 if backend.arch else 5 if backend.interpreted else 1  # each example compiles anew
     return settings(
-        max_examples=examples // 5 if backend.interpreted else examples,
+        max_examples=examples // share,
         derandomize=True,
         database=None,
         deadline=None,

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DTYPES, assert_accurate, assert_close, batch, evaluate, twin
+from support import DTYPES, assert_accurate, assert_close, batch, emulation, evaluate, twin
 
 from legendretron_fast import margin
 
@@ -71,6 +71,9 @@ def test_gradcheck(hinge, backend, softcap):
     + [(torch.float32, 2, classes) for classes in (1, 2, 5001)],
     ids=str,
 )
+@pytest.mark.sweep("hinge", "dtype")
+@pytest.mark.chosen(80, hinge="weston_watkins", dtype=torch.float16)
+@pytest.mark.chosen(90, hinge="lee_lin_wahba", classes=5001)
 def test_accuracy(hinge, fused, dtype, n, classes):
     criterion = make(hinge, fused, reduction="none")
     assert_accurate(criterion, *batch(criterion, n, classes, fused, dtype))
@@ -147,6 +150,7 @@ def test_an_ignored_row_of_nan_counts_for_nothing(hinge, backend):
 
 
 @pytest.mark.parametrize("n", [0, 3])
+@pytest.mark.may_launch_nothing
 def test_no_row_counts(hinge, backend, n):
     x = torch.randn(n, 5, device=backend.device)
     y = torch.full((n,), -100, device=backend.device)
@@ -176,8 +180,10 @@ def test_strided_operands(hinge, fused):
 def test_rows_beyond_32_bit_offsets(hinge, fused):
     criterion = make(hinge, fused, reduction="none")
     x, y = batch(criterion, 3, 8, fused, torch.bfloat16)
-    # Untouched pages cost no memory.
-    far = x.new_empty(2**31 + 24).as_strided((3, 8), (2**30 + 8, 1)).copy_(x)
+    if gpu := emulation.active():
+        gpu.races = False  # their bookkeeping would take 32 GiB
+    storage = torch.UntypedStorage(2 * (2**31 + 24), device=x.device)  # untouched pages are free
+    far = x.new_empty(0).set_(storage, 0, x.shape, (2**30 + 8, 1)).copy_(x)
     assert_close(evaluate(criterion, far, y), evaluate(criterion, x, y), 0)
 
 
@@ -200,15 +206,14 @@ def test_autocast_gives_float32(hinge, backend):
 
 @pytest.mark.parametrize("label", [5, -1])
 def test_a_label_out_of_range_is_named(hinge, backend, label):
-    if backend.device != "cpu":
-        pytest.skip("a GPU reports it by an assert that ends the process's CUDA context")
-    criterion, x, y = make(hinge, backend), torch.randn(2, 5), torch.tensor([0, label])
-    try:
-        loss = criterion(x, y)
-    except IndexError as error:
-        assert f"target {label} " in str(error)
+    criterion = make(hinge, backend)
+    x, y = batch(criterion, 2, 5, backend)
+    y[1] = label
+    if backend.is_gpu:
+        assert criterion(x, y).isnan()
     else:
-        assert backend.name == "triton" and loss.isnan()
+        with pytest.raises(IndexError, match=f"target {label} "):
+            criterion(x, y)
 
 
 def test_compiles_as_one_graph(hinge, backend):

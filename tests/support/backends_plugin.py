@@ -9,7 +9,7 @@ import os
 import pytest
 import torch
 
-from support import Backend, available, emulation
+from support import Backend, available, emulation, pruning
 
 _MEMBERS = {
     "backend": ["reference", "cpu", "triton"],
@@ -28,7 +28,12 @@ def pytest_addoption(parser):
         help="test only the compiled Triton kernels, on softgpu as these cards, such as 80 90",
     )
     parser.addoption(
-        "--chosen", action="store_true", help="with --emulate: only the cases marked `chosen`"
+        "--chosen",
+        action="store_true",
+        help="only the Triton cases that are marked `chosen`, and the tests that need a real GPU",
+    )
+    parser.addoption(
+        "--unpruned", action="store_true", help="with --emulate: every case on every card"
     )
 
 
@@ -37,14 +42,23 @@ def pytest_configure(config):
     if config.option.emulate:
         os.environ.pop("TRITON_INTERPRET", None)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # softgpu takes the real driver's place
-    elif config.option.chosen:
-        raise pytest.UsageError("--chosen goes with --emulate, as in --emulate 80 90 --chosen")
     elif not torch.cuda.is_available():
         os.environ.setdefault("TRITON_INTERPRET", "1")
     if os.environ.get("TRITON_INTERPRET") == "1" and not available("triton"):
         from support import quick_interpreter
 
         quick_interpreter.install()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "test_softgpu.py" and (
+        available("triton") or not config.option.emulate
+    ):
+        return True
+    # The other files take long to import, and some need packages that a GPU machine may lack.
+    if config.option.chosen and collection_path.match("test_*.py"):
+        text = collection_path.read_text("utf-8")
+        return None if "mark.chosen" in text or "mark.gpu" in text else True
 
 
 def pytest_generate_tests(metafunc):
@@ -88,37 +102,55 @@ def _parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
-def _arch(item):
-    return next((b.arch for name, b in _parameters(item).items() if name in _MEMBERS), None)
+def _triton_backend(item):
+    members = (value for name, value in _parameters(item).items() if name in _MEMBERS)
+    return next((member for member in members if member.name == "triton"), None)
 
 
 def _is_chosen(item):
     """Whether a `chosen` mark has this case's architecture and parameters, of those it names."""
+    arch = getattr(_triton_backend(item), "arch", None)
     return any(
-        (not mark.args or _arch(item) in mark.args)
+        (not (mark.args and arch) or arch in mark.args)
         and all(_parameters(item)[name] == value for name, value in mark.kwargs.items())
         for mark in item.iter_markers("chosen")
     )
 
 
 def _is_wanted(item, option):
-    if not option.emulate:
-        return not item.get_closest_marker("emulated")
-    emulated = _arch(item) or item.get_closest_marker("emulated")
-    if not emulated or item.get_closest_marker("gpu"):
-        return False
-    return not option.chosen or _is_chosen(item)
+    emulated = item.get_closest_marker("emulated")
+    if item.get_closest_marker("gpu"):
+        return not option.emulate
+    if not (option.emulate or option.chosen):
+        return not emulated
+    runs_kernels = option.emulate if emulated else _triton_backend(item)
+    return runs_kernels and (not option.chosen or _is_chosen(item))
 
 
+def _deselect(config, items, unwanted):
+    config.hook.pytest_deselected(items=list(unwanted))
+    items[:] = [item for item in items if item not in unwanted]
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    wanted = {item: _is_wanted(item, config.option) for item in items}
-    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
-    items[:] = filter(wanted.get, items)
+    option = config.option
+    for item in filter(_triton_backend, items):
+        item.add_marker("triton")
+    _deselect(config, items, {item for item in items if not _is_wanted(item, option)})
+    result = yield  # -k and -m, which so see the mark, and leave the pruning what they select
+    if option.emulate and not (option.chosen or option.unpruned):
+        # The tests in tests/gpu list their cases with the cost of compiling in mind.
+        shared = [i for i in items if _triton_backend(i) and i.path.parent.name != "gpu"]
+        _deselect(config, items, set(shared) - pruning.kept(shared, _is_chosen))
+    return result
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("emulated") and (reason := available("triton")):
+        pytest.skip(reason)
 
 
 @pytest.hookimpl(wrapper=True)

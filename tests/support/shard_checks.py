@@ -51,12 +51,12 @@ def dtensor_logits(loss, backend):
     assert torch.equal(criterion.predict(spread(x, 1)), predicted)
 
 
-def local_logits(loss, case):
+def local_logits(loss, case, backend=CPU):
     options = {"reduction": "none"}
     if case != "masked shard":
         options |= {"weight": torch.rand(CLASSES), "label_smoothing": 0.1}
         options |= {"z_loss": 0.01, "softcap": 6.0}
-    criterion = make_loss(loss, CLASSES, CPU, **options)
+    criterion = make_loss(loss, CLASSES, backend, **options)
     x, y = batch(criterion, 6, CLASSES, CPU, torch.float64)
     own, upstream = lopsided(x.shape[1]), torch.randn(6)
     last = own.stop == x.shape[1]
@@ -94,8 +94,8 @@ def other_shapes_and_dtypes():
         assert torch.equal(criterion.predict(spread(x, dim)), unsharded.predict(x))
 
 
-def dtensor_head(loss, reduction):
-    criterion = make_loss(loss, CLASSES, CPU, reduction=reduction, weight=torch.rand(CLASSES))
+def dtensor_head(loss, reduction, backend=CPU):
+    criterion = make_loss(loss, CLASSES, backend, reduction=reduction, weight=torch.rand(CLASSES))
     tensors, y = head_batch(criterion, (2, 5), CLASSES, CPU)
     y[0, 2] = -100
     upstream = torch.randn(y.shape if reduction == "none" else ())

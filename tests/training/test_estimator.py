@@ -10,7 +10,6 @@ from scipy import sparse
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from support import HINGES
 
 import legendretron_fast as lf
 from legendretron_fast._train import loop, named_losses
