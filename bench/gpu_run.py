@@ -1,186 +1,212 @@
-"""On a machine with a GPU: write the benchmark table and run the GPU tests, within ten minutes.
+"""On a machine with a GPU: check values, time, then run the GPU tests, all within ten minutes.
 
     python bench/gpu_run.py
 
 It needs torch, triton, numpy and pytest, but no install of this project and no network. Liger is
-timed too where it is installed.
+timed too where it is installed. Each result goes to results.md as it comes, and a step whose
+values are wrong is not timed.
 """
 
 import argparse
+import contextlib
+import importlib.util
 import json
-import multiprocessing
 import os
+import re
+import signal
 import subprocess
 import sys
 import time
-from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parent / "gpu"))
+os.environ.pop("TRITON_INTERPRET", None)
+import card
+import jobs
 import torch
+import workloads
+from workloads import Shape
+
+from legendretron_fast._benchmark.markdown import row, table
+from legendretron_fast.cli import _check_cases, _gpus
 
 ROOT = Path(__file__).resolve().parents[1]
-SHAPES = ["8192x131072", "8192x50257", "4096x1000", "64x131072"]
-_BENCHMARK_SHARE = 0.35  # of the time; the tests get the rest
+SHAPES = [(8192, 131072), (8192, 50257), (4096, 1000), (64, 131072), (8192, 4096, 131072)]
+TINY_SHAPES = [(32, 1000), (32, 16, 1000)]
+_VALUES_END, _TIMES_END = 0.45, 0.7  # as shares of the time; the tests get the rest
+_WORKER_BYTES = 8 * 2**30  # of the GPU's memory, for a check at the largest shape
 _PASSES = 4  # over the logits in a LegendreTron step
+_TITLES = {"fused": "legendretron", "torch": "`F.cross_entropy`", "liger": "Liger"}
 
 
-def copy_bandwidth(device: str) -> float:
-    """Bytes read and written a second by a copy that is far larger than the caches."""
-    from torch.utils.benchmark import Timer
-
-    source = torch.zeros(2**28 if device == "cuda" else 2**24, device=device)
-    names = {"source": source, "copy": torch.empty_like(source)}
-    return 2 * source.nbytes / Timer("copy.copy_(source)", globals=names).timeit(20).median
+def say(args: argparse.Namespace, *lines: str) -> None:
+    with (args.out / "results.md").open("a", encoding="utf-8") as file:
+        for stream in (file, sys.stdout):
+            print(*lines, sep="\n", file=stream, flush=True)
 
 
-def benchmark(args: argparse.Namespace, seconds: float) -> tuple[list[str], bool]:
-    """The table's lines, and whether every shape was timed."""
-    end, bandwidth = time.monotonic() + seconds, copy_bandwidth(args.device)
-    torch.cuda.empty_cache()
-    lines = [
-        "| Shape | Fused, ms | × `F.cross_entropy` | × Liger | Share of copy bandwidth |",
-        "| --- | --- | --- | --- | --- |",
-    ]
-    machine, complete = {}, True
+def heading(title: str, *columns: str) -> tuple[str, ...]:
+    return "", f"## {title}", "", table(columns)
+
+
+def label(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def check_values(args: argparse.Namespace, deadline: float) -> set[tuple[str, Any]]:
+    """Those that failed, of `check`'s cells and the steps to be timed. It also compiles these."""
+    work: dict[tuple[str, Any], Any] = {
+        (loss, shape): partial(workloads.check_step, loss, shape, args.dtype, args.emulated)
+        for shape in args.shape
+        for loss in workloads.losses(shape)
+    }
+    for case, columns in _check_cases.QUICK.items():
+        work |= {(case, c): partial(workloads.check_cell, case, c, args.emulated) for c in columns}
+    workers, failed = args.workers, set()
+    if not args.emulated:
+        workers = max(1, min(workers, torch.cuda.mem_get_info()[0] // _WORKER_BYTES))
+    say(args, *heading("Values", "Loss", "Setting", "Worst relative error against float64"))
+    for (loss, setting), result, failure in jobs.run(work, workers, deadline):
+        text, fault = result or ("FAIL", failure)
+        shown = setting if isinstance(setting, str) else f"{label(setting)}, {args.dtype}"
+        say(args, row(loss, shown, f"{text}: {fault}" if fault else text))
+        if fault:
+            failed.add((loss, setting))
+    return failed
+
+
+def _time_rows(shape: Shape, report: dict[str, Any], bandwidth: float | None) -> list[str]:
+    records, lines = {record["case"]: record for record in report["results"]}, []
+    for case, record in records.items():
+        ms, to_liger, share = record["median_ms"], "", ""
+        if "liger" in records:
+            to_liger = f"{ms / records['liger']['median_ms']:.2f}"
+        if bandwidth and case == "fused" and len(shape) == 2:
+            moved = _PASSES * shape[0] * shape[1] * getattr(torch, record["dtype"]).itemsize
+            share = f"{moved / (ms / 1e3) / bandwidth:.0%}"
+        figures = f"{ms:.3f}", f"{record['ratio']:.2f}", to_liger, share
+        peak = f"{(record['peak_bytes'] or 0) / 2**20:,.0f}"
+        lines.append(row(label(shape), _TITLES.get(case, case), *figures, peak))
+    if "liger" not in records:
+        lines.append(row(label(shape), "Liger", report.get("liger", "not installed")))
+    return lines
+
+
+def benchmark(args: argparse.Namespace, failed: set[tuple[str, Any]], deadline: float) -> bool:
+    """Whether every shape was timed. One process runs at a time."""
+    work: dict[Any, Any] = {"copy": partial(workloads.copy_bandwidth, args.emulated)}
     for shape in args.shape:
-        command = [sys.executable, "-m", "legendretron_fast", "bench", "--json", "--shape", shape]
-        command += ["--device", args.device, "--dtype", args.dtype, "--against", "liger"]
-        try:
-            limit = max(0.0, end - time.monotonic())
-            done = subprocess.run(command, stdout=subprocess.PIPE, timeout=limit, check=True)
-        except subprocess.SubprocessError as error:
-            reason = "out of time" if isinstance(error, subprocess.TimeoutExpired) else "failed"
-            lines.append(f"| {shape} | {reason} | | | |")
+        names = [loss for loss in workloads.losses(shape) if (loss, shape) not in failed]
+        seconds = 0.01 if args.emulated else 0.7
+        work[shape] = partial(workloads.timings, names, shape, args.dtype, seconds, args.emulated)
+    columns = "Shape", "Loss", "ms", "× torch", "× Liger", "Share of copy bandwidth", "Peak MiB"
+    say(args, *heading(f"Forward plus backward, {args.dtype}", *columns))
+    complete, bandwidth = True, None
+    for key, result, failure in jobs.run(work, 1, deadline):
+        if failure:
+            say(args, row(key if key == "copy" else label(key), "", failure))
             complete = False
-            continue
-        (args.out / f"bench-{shape}.json").write_bytes(done.stdout)
-        report = json.loads(done.stdout)
-        machine, cases = report["machine"], {r["case"]: r for r in report["results"]}
-        fused, liger = cases["fused"], cases.get("liger")
-        moved = _PASSES * fused["rows"] * fused["classes"] * getattr(torch, args.dtype).itemsize
-        share = moved / (fused["median_ms"] / 1e3) / bandwidth
-        to_liger = f"{fused['median_ms'] / liger['median_ms']:.2f}" if liger else "not installed"
-        cells = (
-            shape,
-            f"{fused['median_ms']:.3f}",
-            f"{fused['ratio']:.2f}",
-            to_liger,
-            f"{share:.0%}",
+        elif key == "copy":
+            bandwidth = result
+        else:
+            (args.out / f"bench-{label(key)}.json").write_text(json.dumps(result, indent=2))
+            say(args, *_time_rows(key, result, bandwidth))
+    say(args, "", "A shape of three numbers is the fused head's: rows, features and classes.")
+    if bandwidth:
+        say(args, f"A copy moves {bandwidth / 1e9:,.0f} GB/s.")
+    return complete
+
+
+def run_tests(args: argparse.Namespace, deadline: float) -> bool:
+    """Whether all ran and passed. Compiling dominates, so use every core."""
+    command = [sys.executable, "-m", "pytest", *(args.tests or ["tests", "--chosen"])]
+    command += ["-v", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    if args.workers > 1 and importlib.util.find_spec("xdist"):
+        command += ["-n", str(args.workers)]
+    command += ["--emulate", str(card.EMULATED_ARCH)] if args.emulated else ["-m", "triton or gpu"]
+    log = args.out / "tests.log"
+    say(args, "", "## Tests", "", f"Each goes to {log.name} as it ends.", "")
+    with log.open("w") as file:
+        tests = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
+    try:
+        tests.wait(max(0.0, deadline - time.monotonic()))
+    except subprocess.TimeoutExpired:
+        say(args, "- out of time")
+        os.killpg(tests.pid, signal.SIGINT)  # pytest then reports what it has
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            tests.wait(10)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(tests.pid, signal.SIGKILL)
+    lines = log.read_text(errors="replace").splitlines() or ["pytest printed nothing"]
+    shown = [line for line in lines[:-1] if line.startswith(("FAILED", "ERROR"))] + lines[-1:]
+    say(args, *(f"- `{line.strip('= ')}`" for line in shown))
+    return tests.wait() == 0
+
+
+def _shape(text: str) -> Shape:
+    text = text.lower().replace("×", "x")
+    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", text):
+        raise argparse.ArgumentTypeError(
+            f"must be ROWSxCLASSES, or ROWSxFEATURESxCLASSES for the fused head; got {text!r}"
         )
-        lines.append(f"| {' | '.join(cells)} |")
-    facts = ", ".join(f"{key} {value}" for key, value in machine.items())
-    title = f"`LegendreTronLoss`, forward plus backward, {args.dtype}; {facts}"
-    return [f"{title}; copy bandwidth {bandwidth / 1e9:,.0f} GB/s.", "", *lines], complete
+    return tuple(map(int, text.split("x")))
 
 
-class _Share:
-    """A pytest plugin that keeps one worker's share of the GPU tests, and logs their outcomes."""
-
-    def __init__(self, index: int, workers: int, log: Path) -> None:
-        self.index, self.workers, self.log = index, workers, log
-
-    def _note(self, name: str, outcome: str) -> None:
-        with self.log.open("a") as file:
-            print(json.dumps([name, outcome]), file=file)
-
-    def pytest_collectreport(self, report: Any) -> None:
-        if report.failed:
-            missing = "ModuleNotFoundError" in report.longreprtext
-            self._note(report.nodeid, "lacking a package" if missing else "failed")
-
-    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-        # test_triton_compile.py needs no GPU, and would take minutes.
-        wanted = [
-            item
-            for item in items
-            if ("triton" in item.name or item.get_closest_marker("gpu") or "regimes" in item.nodeid)
-            and item.path.name != "test_triton_compile.py"
-        ]
-        items[:] = wanted[self.index :: self.workers]
-        for item in items:
-            self._note(item.nodeid, "not finished")
-
-    def pytest_runtest_logreport(self, report: Any) -> None:
-        if report.when == "call" or not report.passed:
-            self._note(report.nodeid, report.outcome)
-        if report.failed:
-            print(report.longreprtext, flush=True)  # now, in case time runs out
-
-
-def _work(share: _Share, tests: list[str]) -> None:
-    import pytest
-
-    with share.log.with_suffix(".log").open("w") as output:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(output.fileno(), stream.fileno())
-        options = ["-q", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
-        status = pytest.main([*options, *tests], plugins=[share])
-    sys.exit(0 if status in (0, 1, 5) else status)  # the log tells of failed tests
-
-
-def run_tests(args: argparse.Namespace, seconds: float) -> tuple[list[str], bool]:
-    """A summary, and whether all tests ran and passed. Compiling dominates, so use every core."""
-    end, context = time.monotonic() + seconds, multiprocessing.get_context("spawn")
-    os.environ["OMP_NUM_THREADS"] = "1"
-    shares = [_Share(i, args.workers, args.out / f"tests-{i}.jsonl") for i in range(args.workers)]
-    workers = [context.Process(target=_work, args=(share, args.tests)) for share in shares]
-    for share, worker in zip(shares, workers, strict=True):
-        share.log.write_text("")
-        worker.start()
-    outcomes: dict[str, str] = {}
-    for share, worker in zip(shares, workers, strict=True):
-        worker.join(max(0.0, end - time.monotonic()))
-        worker.kill()
-        worker.join()
-        outcomes.update(map(json.loads, share.log.read_text().splitlines()))
-    counts = Counter(outcomes.values())
-    lines = [
-        f"Tests: {', '.join(f'{n} {outcome}' for outcome, n in counts.items()) or 'none'}.",
-        "",
-    ]
-    named = ("failed", "lacking a package")
-    lines += [f"- {outcome}: `{name}`" for name, outcome in outcomes.items() if outcome in named]
-    stopped = [share.index for share, w in zip(shares, workers, strict=True) if w.exitcode]
-    lines += [f"- worker {i} stopped early: see tests-{i}.log" for i in stopped]
-    return lines, counts["passed"] > 0 and not (
-        stopped or counts["failed"] or counts["not finished"]
-    )
-
-
-def main() -> int:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("--out", type=Path, default=ROOT / "build" / "gpu", help="default: build/gpu")
     add("--seconds", type=float, default=540, help="for everything (default: 540)")
-    add("--shape", nargs="+", default=SHAPES, metavar="NxC")
+    add("--shape", nargs="+", type=_shape, metavar="NxC", help="or NxDxC, for the fused head")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
-    add("--tests", nargs="+", default=["tests"], help="paths from the checkout's root")
-    add("--workers", type=int, default=min(16, os.cpu_count() or 1), help="test processes")
-    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses this script")
+    add("--tests", nargs="+", help="paths from the checkout's root (default: a chosen part)")
+    add("--workers", type=int, default=min(16, os.cpu_count() or 1), help="processes at a time")
+    add(
+        "--device",
+        choices=("cuda", "cpu"),
+        default="cuda",
+        help="cpu rehearses this script on an emulated GPU, by default with tiny shapes",
+    )
     args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        sys.exit(
-            "gpu_run.py needs a GPU, and torch sees none. Without one, bench/gpu/report.py shows "
-            "what the kernels compile to, and `pytest -k triton` interprets them."
-        )
+    if args.workers < 1:
+        parser.error(f"argument --workers: must be 1 or more, got {args.workers}")
+    args.emulated, args.out = args.device == "cpu", args.out.resolve()
+    args.shape = args.shape or (TINY_SHAPES if args.emulated else SHAPES)
+    return args
 
-    start, args.out = time.monotonic(), args.out.resolve()
+
+def main() -> int:
+    start, args = time.monotonic(), _arguments()
+    if args.emulated:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # softgpu takes the real driver's place
+    elif not torch.cuda.is_available():
+        sys.exit(
+            "gpu_run.py needs a GPU, and torch sees none. Without one, `--device cpu` rehearses "
+            "it, and `make test-emulated` runs the compiled kernels."
+        )
     args.out.mkdir(parents=True, exist_ok=True)
     os.chdir(ROOT)
-    os.environ.pop("TRITON_INTERPRET", None)
-    sys.path.insert(0, str(ROOT))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
-    table, timed = benchmark(args, _BENCHMARK_SHARE * args.seconds)
-    results = args.out / "results.md"
-    results.write_text("\n".join([*table, ""]), encoding="utf-8")
-    print(*table, "", sep="\n", flush=True)
-    summary, passed = run_tests(args, args.seconds - (time.monotonic() - start))
-    results.write_text("\n".join([*table, "", *summary, ""]), encoding="utf-8")
-    print(*summary, f"Written to {results}", sep="\n")
-    return 0 if timed and passed else 1
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with card.in_use(args.emulated) as gpu:
+        (args.out / "results.md").write_text("")
+        say(args, f"# On {gpu.card}", "", f"{_gpus.versions()}.")
+    if args.emulated:
+        say(args, "", "A rehearsal: the timed launches do nothing, so the times mean nothing.")
+    failed = check_values(args, start + _VALUES_END * args.seconds)
+    timed = benchmark(args, failed, start + _TIMES_END * args.seconds)
+    passed = run_tests(args, start + args.seconds)
+    good = timed and passed and not failed
+    verdict = "All is well" if good else "Something failed or ran out of time"
+    say(args, "", f"{verdict}, after {time.monotonic() - start:.0f} seconds.")
+    print(f"Written to {args.out / 'results.md'}")
+    return 0 if good else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,52 @@
+"""The scripts that a first user with a GPU runs, on the emulated one."""
+
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from legendretron_fast import autograd
+
+BENCH = Path(__file__).parents[2] / "bench"
+
+pytestmark = pytest.mark.emulated
+
+
+def gpu_run(out, *flags):
+    command = [sys.executable, BENCH / "gpu_run.py", "--device", "cpu", "--out", out, *flags]
+    command += ["--shape", "32x1000", "--tests", "tests/gpu/test_old_cards.py", "--workers", "1"]
+    return subprocess.run(command).returncode, (out / "results.md").read_text("utf-8")
+
+
+def test_gpu_run_checks_then_times_then_tests(tmp_path):
+    status, results = gpu_run(tmp_path, "--seconds", "3000")
+    assert status == 0, results
+    assert results.index("## Values") < results.index("## Forward") < results.index(" passed")
+    records = json.loads((tmp_path / "bench-32x1000.json").read_text())["results"]
+    assert {"torch", "fused", "canonical", "cross_entropy"} <= {r["case"] for r in records}
+
+
+def test_gpu_run_fails_when_time_runs_out(tmp_path):
+    status, results = gpu_run(tmp_path, "--seconds", "0")
+    assert status == 1 and "| legendretron | 32x1000, bfloat16 | FAIL: out of time |" in results
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_train_aloi_notices_a_wrong_gradient(spoiled, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCH / "gpu")
+    rng, right = np.random.default_rng(0), autograd.FusedLoss.backward
+    np.savez(tmp_path / "data.npz", X=rng.normal(size=(48, 8)), y=np.arange(48) % 24)
+
+    def wrong(ctx, grad):
+        on_triton = "kernels" in type(ctx.plan).__module__
+        return right(ctx, -grad if on_triton else grad)
+
+    if spoiled:
+        monkeypatch.setattr(autograd.FusedLoss, "backward", staticmethod(wrong))
+    main = importlib.import_module("train_aloi").main
+    assert main([str(tmp_path / "data.npz"), "--steps", "3"]) == spoiled
+    assert f"{1 if spoiled else 3} of 3 steps are within" in capsys.readouterr().out
