@@ -4,15 +4,26 @@ BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
 # SKBUILD_CMAKE_DEFINE=LF_WERROR=ON makes the C++ compiler's warnings errors.
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings=build-dir=build/editable -e
+# One thread for each worker; the tests of threading ask for more themselves.
+THREADS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+EMULATE := -m pytest -q -n auto --maxprocesses 8 --dist worksteal --emulate 80 90
+OLDEST := build/oldest
 
-.PHONY: demo test lint bench sanitize test-install
+.PHONY: demo test test-emulated test-oldest lint bench sanitize test-install
 
 demo: .venv/core.stamp
 	$(BIN)/legendretron-fast demo
 
-# One thread for each worker; the tests of threading ask for more themselves.
 test: .venv/dev.stamp
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(THREADS) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(THREADS) $(BIN)/python $(EMULATE) --chosen
+
+test-emulated: .venv/dev.stamp
+	$(THREADS) $(BIN)/python $(EMULATE)
+
+# The project is not installed there: the Triton backend runs from the checkout, without the C++.
+test-oldest: $(OLDEST)/stamp
+	$(THREADS) $(OLDEST)/bin/python $(EMULATE) --chosen
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -38,3 +49,9 @@ $(BIN)/python:
 .venv/dev.stamp: $(SOURCES) | $(BIN)/python
 	$(INSTALL) ".[dev]"
 	touch .venv/core.stamp $@
+
+$(OLDEST)/stamp:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile \
+		"torch==2.11.*" "triton==3.6.*" mpmath numpy pytest pytest-xdist
+	touch $@
