@@ -9,8 +9,8 @@ from .shapes import class_dim
 from .torch_state import readable
 
 
-def expanded(allowed: Tensor, scores: Tensor, shape: Sequence[int]) -> Tensor:
-    """`allowed`, checked, in the `shape` that the scores have over all classes."""
+def expanded(allowed: Tensor, scores: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    """`allowed`, checked, in the `shape` that the scores have over all classes, along `dim`."""
     if not isinstance(allowed, Tensor) or allowed.dtype is not torch.bool:
         got = allowed.dtype if isinstance(allowed, Tensor) else type(allowed).__name__
         raise TypeError(f"allowed must be a boolean tensor, true at each class to keep; got {got}")
@@ -20,10 +20,10 @@ def expanded(allowed: Tensor, scores: Tensor, shape: Sequence[int]) -> Tensor:
     if allowed.dim() > len(shape) or any(own != 1 and own != size for own, size in pairs):
         raise ValueError(
             f"allowed must broadcast to the probabilities' shape {tuple(shape)}, with the classes "
-            f"in dimension {class_dim(scores)}; got {tuple(allowed.shape)}"
+            f"in dimension {dim}; got {tuple(allowed.shape)}"
         )
     allowed = allowed.expand(*shape)
-    if readable(allowed) and not (open_rows := allowed.any(class_dim(scores))).all():
+    if readable(allowed) and not (open_rows := allowed.any(dim)).all():
         row = (~open_rows).nonzero()[0].tolist()
         raise ValueError(f"allowed must keep a class in every row, but keeps none in row {row}")
     return allowed
@@ -33,8 +33,8 @@ def rule_out(scores: Tensor, allowed: Tensor | None) -> Tensor:
     """`scores`, with −inf at the classes that are not allowed."""
     if allowed is None:
         return scores
-    class_dim(scores)
-    return scores.where(expanded(allowed, scores, scores.shape), -torch.inf)
+    dim = class_dim(scores)
+    return scores.where(expanded(allowed, scores, scores.shape, dim), -torch.inf)
 
 
 def ranked(scores: Tensor, allowed: Tensor) -> Tensor:
@@ -47,5 +47,5 @@ def best_class(scores: Tensor, allowed: Tensor | None) -> Tensor:
     dim = class_dim(scores)
     if allowed is None:
         return scores.argmax(dim)
-    allowed = expanded(allowed, scores, scores.shape)
+    allowed = expanded(allowed, scores, scores.shape, dim)
     return ranked(scores, allowed).argmax(dim).where(allowed.any(dim), -1)

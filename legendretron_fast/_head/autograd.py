@@ -77,12 +77,12 @@ def head_loss(head: Head, plan: Plan) -> Tensor:
     return library.run_forward(head, plan, _early(head, plan))
 
 
-def head_topk(head: Head, plan: Plan, k: int) -> tuple[Tensor, Tensor]:
+def head_topk(head: Head, plan: Plan, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
     """`top.topk`. It needs no autograd, so a tracer gets the op on the reference backend too."""
     how, features, options = mode(head), head.features, plan.options
     with torch.no_grad():
         if options.shard is not None or (how is EAGER and not features.is_meta):
-            return top.topk(head, plan, k)
+            return top.topk(head, plan, k, allowed)
         if how is not TRACED and wants_plain_torch(how, features, options):
-            return unfused.topk(head, plan, k)
-        return library.run_topk(head, plan, k)
+            return unfused.topk(head, plan, k, allowed)
+        return library.run_topk(head, plan, k, allowed)

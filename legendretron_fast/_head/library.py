@@ -62,6 +62,10 @@ def _topk_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     return top.topk(*_split(arguments[:-1]), arguments[-1])
 
 
+def _allowed_topk_op(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return top.topk(*_split(arguments[:-2]), *arguments[-2:])
+
+
 def _fake_topk(*arguments: Any) -> tuple[Tensor, Tensor]:
     (features, *_), plan = _split(arguments[:-1])
     values = features.new_empty(features.shape[0], arguments[-1], dtype=accumulator(plan.dtype))
@@ -83,8 +87,10 @@ def run_backward(
     return spread(results[1:], needs)
 
 
-def run_topk(head: Head, plan: Plan, k: int) -> tuple[Tensor, Tensor]:
-    return torch.ops.legendretron_fast.linear_topk(*joined(head, plan), k)
+def run_topk(head: Head, plan: Plan, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
+    if allowed is None:
+        return torch.ops.legendretron_fast.linear_topk(*joined(head, plan), k)
+    return torch.ops.legendretron_fast.linear_topk_allowed(*joined(head, plan), k, allowed)
 
 
 def _register() -> None:
@@ -100,6 +106,9 @@ def _register() -> None:
     schema = f"({arguments}, SymInt k) -> (Tensor, Tensor)"
     op = torch.library.custom_op(name + "_topk", _topk_op, mutates_args=(), schema=schema)
     op.register_fake(_fake_topk)
+    name, schema = name + "_topk_allowed", schema.replace("SymInt k", "SymInt k, Tensor allowed")
+    op = torch.library.custom_op(name, _allowed_topk_op, mutates_args=(), schema=schema)
+    op.register_fake(lambda *arguments: _fake_topk(*arguments[:-1]))
 
 
 _register()

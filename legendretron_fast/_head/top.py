@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core import allowed as ruling
 from .._ops import reference
 from .._ops.operations import NET, SQUASH, Operation
 from .._ops.plan import Operands
@@ -68,23 +69,35 @@ def _sharded_log_prob(z: Tensor, top: Tensor, link: Tensor | None, shard: Shard)
     return canonical._log_phi(top - peak - tau, w, s)
 
 
-def ranked(logits: Tensor, head: Head, k: int, options: Options) -> tuple[Tensor, Tensor]:
+def best_allowed(z: Tensor, allowed: Tensor, k: int, shard: Shard | None) -> tuple[Tensor, ...]:
+    """`z` with −inf for the classes ruled out, and `best` of it. `allowed` has all the classes."""
+    own = allowed if shard is None else allowed.narrow(1, shard.offset, z.shape[1])
+    top, indices = best(ruling.ranked(z, own), k, shard)
+    return z.where(own, -torch.inf), top, indices.where(allowed.any(1, keepdim=True), -1)
+
+
+def ranked(
+    logits: Tensor, head: Head, k: int, options: Options, allowed: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """`topk`, for logits that are at hand."""
     z = scores(logits, head.rows, head.scalars, options)
-    top, indices = best(z, k, options.shard)
-    traits = TRAITS[options.loss]
+    if allowed is None:
+        top, indices = best(z, k, options.shard)
+    else:
+        z, top, indices = best_allowed(z, allowed, k, options.shard)
+    traits, at = TRAITS[options.loss], indices if allowed is None else indices.clamp_min(0)
     if not traits.probabilistic:
-        return top, indices
+        return z.gather(1, at), indices
     if options.shard is not None:
         return _sharded_log_prob(z, top, head.link, options.shard), indices
     if traits.squash is None:
-        return z.log_softmax(1).gather(1, indices), indices
+        return z.log_softmax(1).gather(1, at), indices
     squashed = _mapped(SQUASH, (z, head.link), options._replace(softcap=None))
-    values = squashed.gather(1, indices)
+    values = squashed.gather(1, at)
     return values.log() if traits.squash == "prob" else values, indices
 
 
-def topk(head: Head, plan: Plan, k: int) -> tuple[Tensor, Tensor]:
+def topk(head: Head, plan: Plan, k: int, allowed: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Log-probabilities (scores, for a hinge) and classes, each (N, k)."""
     features = head.features
     values = features.new_empty(len(features), k, dtype=accumulator(plan.dtype))
@@ -95,8 +108,10 @@ def topk(head: Head, plan: Plan, k: int) -> tuple[Tensor, Tensor]:
     with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
         head = with_plan_dtype(head, plan)
         for which, _, logits in chunks(head, plan):
-            outputs = values[which].split(step), indices[which].split(step)
-            for x, value, index in zip(logits.split(step), *outputs, strict=True):
-                value[:], index[:] = ranked(x, head, k, plan.options)
-            del logits, x
+            for start in range(0, len(logits), step):
+                part = slice(start, start + step)
+                mask = None if allowed is None else allowed[which][part]
+                found = ranked(logits[part], head, k, plan.options, mask)
+                values[which][part], indices[which][part] = found
+            del logits
     return values, indices

@@ -33,7 +33,7 @@ def differentiate(head: Head, plan: Plan, grad: Tensor, needs: Sequence[bool]) -
         return reference.pull_back(lambda own: loss(Head(*own), plan), grad, head, needs)
 
 
-def topk(head: Head, plan: Plan, k: int) -> tuple[Tensor, Tensor]:
+def topk(head: Head, plan: Plan, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
     options = plan.options._replace(backend="reference")
-    values, indices = top.ranked(_logits(head, plan), head, k, options)
+    values, indices = top.ranked(_logits(head, plan), head, k, options, allowed)
     return values.detach(), indices  # no_grad does not stop forward mode

@@ -126,7 +126,9 @@ def logits_call(loss: Any, input: Any, target: Any, call: str) -> tuple[Any, Opt
     return operands, loss._options()._replace(shard=peers.shard(sizes))
 
 
-def head_call(loss: Any, given: Head, chunk_rows: int | None, k: int | None) -> tuple[Head, Plan]:
+def head_call(
+    loss: Any, given: Head, chunk_rows: int | None, k: int | None, ruling: bool
+) -> tuple[Head, Plan]:
     """`_head.checks.checked`, for a sharded weight."""
     peers = loss._peers
 
@@ -140,7 +142,7 @@ def head_call(loss: Any, given: Head, chunk_rows: int | None, k: int | None) -> 
         head, plan = checked(head, _provisional(loss, total), chunk_rows, None, k)
         facts = _facts(loss, "LinearLoss", head.features, head.target, *head[1:3], *head[4:])
         facts |= {"the features' width": weight.shape[1], "the logits' dtype": plan.dtype}
-        facts |= {"chunk_rows": chunk_rows, "k": k}
+        facts |= {"chunk_rows": chunk_rows, "k": k, "whether allowed is given": ruling}
         return (head, plan), Report(len(weight), total, facts)
 
     (head, plan), sizes = peers.agree(prepare)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._core.allowed import expanded, ranked
+from .._core.allowed import expanded
 from .._core.checks import check_count
 from .._core.shapes import as_rows, class_dim
 from .._head import top
@@ -50,24 +50,35 @@ class Sharded(MulticlassLoss):
 
         Like the labels, `allowed` covers all classes and is the same on every rank.
         """
-        (x, _, _, rows, scalars, _), options = _calls.logits_call(self, input, None, "predict")
+        call = "predict" if allowed is None else "predict with allowed"
+        (x, _, _, rows, scalars, _), options = _calls.logits_call(self, input, None, call)
         flat, _, shape = as_rows(x, None)
-        z, shard = top.scores(flat, rows, scalars, options), options.shard
+        z = top.scores(flat, rows, scalars, options)
         if allowed is None:
-            return top.best(z, 1, shard)[1].view(shape)
-        assert shard is not None
-        whole = list(x.shape)
-        whole[class_dim(x)] = class_count(flat.shape[1], options)
-        allowed = as_rows(expanded(allowed, x, whole), None)[0]
-        best = top.best(ranked(z, allowed.narrow(1, shard.offset, z.shape[1])), 1, shard)[1]
-        return best[:, 0].where(allowed.any(1), -1).view(shape)
+            return top.best(z, 1, options.shard)[1].view(shape)
+        whole, dim = list(x.shape), class_dim(x)
+        whole[dim] = class_count(flat.shape[1], options)
+        allowed = as_rows(self._expanded(allowed, x, whole, dim), None)[0]
+        return top.best_allowed(z, allowed, 1, options.shard)[2].view(shape)
+
+    def _expanded(self, allowed: Tensor, *rest: Any) -> Tensor:
+        """`expanded`, which raises on every rank if one's mask is bad or differs."""
+
+        def prepare() -> tuple[Tensor, Report]:
+            whole = expanded(allowed, *rest)
+            checksum = allowed.shape, int(allowed.flatten().nonzero().add(1).sum())
+            return whole, Report(1, None, {"allowed (shapes and checksums)": checksum})
+
+        return self._peers.agree(prepare)[0]
 
     @torch.compiler.disable
     def _eagerly(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return method(*arguments)
 
-    def _prepare_head(self, head: Head, chunk_rows: int | None, k: int | None) -> tuple[Head, Plan]:
-        return _calls.head_call(self, head, chunk_rows, k)
+    def _prepare_head(
+        self, head: Head, chunk_rows: int | None, k: int | None, ruling: bool
+    ) -> tuple[Head, Plan]:
+        return _calls.head_call(self, head, chunk_rows, k, ruling)
 
     def _refuse(self, input: Tensor, **options: Any) -> NoReturn:
         raise NotImplementedError(

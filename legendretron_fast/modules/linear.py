@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._core.allowed import expanded
 from .._core.checks import check_count
 from .._head.autograd import head_loss, head_topk
 from .._head.checks import autocasting, checked
@@ -72,27 +73,52 @@ class LinearLoss(nn.Module):
             loss = torch.where(count == 0, torch.nan, loss / count.where(count != 0, 1.0))
         return loss.to(_result_dtype(head, plan.dtype))
 
-    def topk(self, features: Tensor, weight: Tensor, k: int, bias: Tensor | None = None) -> TopK:
+    def topk(
+        self,
+        features: Tensor,
+        weight: Tensor,
+        k: int,
+        bias: Tensor | None = None,
+        *,
+        allowed: Tensor | None = None,
+    ) -> TopK:
         """The k most probable classes and their log-probabilities, each (..., k), best first.
 
         A hinge loss has no probabilities and gives its scores. The values take no gradient.
+        `allowed` is a boolean mask that broadcasts to (..., C), and rules out the classes where it
+        is false after the net. Those come last, with a value of −inf.
         """
         if k is None:
             raise TypeError("k must be an integer, got None")
-        return self._call(self._topk, features, weight, bias, k)
+        return self._call(self._topk, features, weight, bias, k, allowed)
 
-    def _topk(self, features: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> TopK:
-        head, plan = self._prepare(features, weight, bias, None, k)
-        check_count("k", k, 1, class_count(head.weight.shape[0], plan.options))
-        values, indices = head_topk(head, plan, k)
+    def _topk(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None, k: int, allowed: Tensor | None
+    ) -> TopK:
+        head, plan = self._prepare(features, weight, bias, None, k, allowed is not None)
+        classes = class_count(head.weight.shape[0], plan.options)
+        check_count("k", k, 1, classes)
+        if allowed is not None:
+            loss: Any = self.loss
+            mask = allowed, head.features, (*features.shape[:-1], classes), -1
+            whole = expanded(*mask) if plan.options.shard is None else loss._expanded(*mask)
+            allowed = whole.reshape(-1, classes)
+        values, indices = head_topk(head, plan, k, allowed)
         shape = *features.shape[:-1], k
         return TopK(values.view(shape).to(_result_dtype(head, plan.dtype)), indices.view(shape))
 
-    def predict(self, features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def predict(
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        allowed: Tensor | None = None,
+    ) -> Tensor:
         """The most probable class, in the shape of a target."""
-        return self.topk(features, weight, 1, bias).indices[..., 0]
+        return self.topk(features, weight, 1, bias, allowed=allowed).indices[..., 0]
 
-    # `distributed.shard_classes` gives a loss the two methods that these look for.
+    # `distributed.shard_classes` gives a loss the methods that these look for.
 
     def _call(self, method: Callable[..., _Result], *arguments: Any) -> _Result:
         loss: Any = self.loss
@@ -101,12 +127,18 @@ class LinearLoss(nn.Module):
         )
 
     def _prepare(
-        self, features: Tensor, weight: Tensor, bias: Tensor | None, target: Any, k: int | None
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Any,
+        k: int | None,
+        ruling: bool = False,
     ) -> tuple[Head, Plan]:
         loss: Any = self.loss
         head = Head(features, weight, bias, target, loss.weight, *loss._learned())
         if hasattr(loss, "_prepare_head"):
-            return loss._prepare_head(head, self.chunk_rows, k)
+            return loss._prepare_head(head, self.chunk_rows, k, ruling)
         classes = getattr(loss, "num_classes", None)
         return checked(head, loss._options(), self.chunk_rows, classes, k)
 

@@ -78,6 +78,15 @@ def test_paper_init(ranks, through_head):
     ranks.run(checks.paper_init, through_head)
 
 
+@pytest.mark.parametrize("loss", ["cross_entropy", "softmax+", "net_canonical"])
+def test_ruling_classes_out(ranks, loss):
+    ranks.run(checks.ruling_classes_out, loss)
+
+
+def test_fsdp2_takes_the_losses_with_scalar_parameters(pools):
+    pools[2].run(training.fsdp2_with_scalar_parameters)
+
+
 def test_parameters_come_from_the_first_rank(ranks):
     ranks.run(checks.parameters_come_from_the_first_rank)
 

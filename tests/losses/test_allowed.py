@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import LOSSES, Backend, batch, error, make
+from support.head import head_batch
 
 import legendretron_fast as lf
 
@@ -90,3 +91,42 @@ def test_compiled_and_with_a_row_that_allows_nothing():
     p, best = both(torch.stack([ALLOWED, ALLOWED & False]))
     torch.testing.assert_close(p[0], criterion.prob(x, allowed=ALLOWED)[0])
     assert p[1].isnan().all() and best.tolist() == [p[0].argmax(), -1]
+
+
+def head_case(criterion, shape=(2, 11)):
+    tensors, _ = head_batch(criterion, shape, 7, CPU)
+    allowed = torch.rand(*shape, 7) < 0.5
+    allowed[..., 5] = True
+    return tensors, allowed, torch.nn.functional.linear(*tensors.values()).movedim(-1, 1)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_linear_head(loss):
+    criterion = make(loss, 7, CPU, torch.float64, softcap=5.0)
+    head, (tensors, by_row, logits) = lf.LinearLoss(criterion, chunk_rows=9), head_case(criterion)
+    for allowed in by_row, by_row[:, :1], ALLOWED:
+        mask = allowed.expand(2, 11, 7).movedim(-1, 1)
+        values, classes = head.topk(**tensors, k=7, allowed=allowed)
+        truth = criterion.log_prob(logits, allowed=mask).movedim(1, -1)
+        torch.testing.assert_close(values, truth.gather(-1, classes))
+        torch.testing.assert_close(values, truth.sort(descending=True).values)
+        best = head.predict(**tensors, allowed=allowed)
+        assert torch.equal(best, criterion.predict(logits, allowed=mask))
+    with pytest.raises(ValueError, match=r"broadcast.*\(2, 11, 7\)"):
+        head.predict(**tensors, allowed=ALLOWED[1:])
+
+
+@pytest.mark.parametrize("criterion", [lf.LegendreTronLoss(7).double(), lf.WestonWatkinsLoss()])
+def test_the_linear_head_compiled_and_transformed(criterion):
+    head, (tensors, allowed, _) = lf.LinearLoss(criterion), head_case(criterion, (4,))
+    truth = head.topk(**tensors, k=3, allowed=allowed)
+    assert torch.equal(truth.values.isfinite(), allowed.gather(1, truth.indices))
+    allowed[0] = False
+    compiled = torch.compile(head.topk, fullgraph=True, backend="aot_eager")
+    mapped = torch.vmap(lambda f, a: head.topk(**tensors | {"features": f}, k=3, allowed=a))
+    for values, classes in (
+        compiled(**tensors, k=3, allowed=allowed),
+        mapped(tensors["features"], allowed),
+    ):
+        torch.testing.assert_close(values[1:], truth.values[1:])
+        assert torch.equal(classes[1:, 0], truth.indices[1:, 0]) and (classes[0] == -1).all()

@@ -125,6 +125,30 @@ def local_head():
     assert_close(head_results(compiled, tensors, y), truth, 1e-10)
 
 
+def ruling_classes_out(loss):
+    criterion = make_loss(loss, CLASSES, CPU)
+    tensors, _ = head_batch(criterion, (9,), CLASSES, CPU)
+    logits, allowed = torch.nn.functional.linear(*tensors.values()), torch.rand(9, CLASSES) < 0.5
+    allowed[0] = torch.arange(CLASSES) >= CLASSES - 3  # all on the last rank
+    best = criterion.predict(logits, allowed=allowed)
+    top = LinearLoss(criterion).topk(**tensors, k=3, allowed=allowed)
+    head, logits = LinearLoss(shard_classes(criterion, mesh()), chunk_rows=4), spread(logits, 1)
+    tensors |= {name: spread(tensors[name], 0) for name in ("weight", "bias")}
+    odd = dist.get_rank() == dist.get_world_size() - 1
+    for call in (
+        functools.partial(criterion.predict, logits),
+        functools.partial(head.predict, **tensors),
+    ):
+        with raises(RuntimeError, "boolean tensor", TypeError):
+            call(allowed=allowed.float() if odd else allowed)
+        with raises(ValueError, "disagree about .*allowed"):
+            call(allowed=None if odd else allowed)
+        with raises(ValueError, "disagree about allowed"):
+            call(allowed=allowed.roll(int(odd), 1))
+        assert torch.equal(call(allowed=allowed), best)
+    torch.testing.assert_close(head.topk(**tensors, k=3, allowed=allowed), top)
+
+
 def paper_init(through_head):
     criterion = lf.LegendreTronLoss(CLASSES, init="paper", dtype=torch.float64)
     tensors, y = head_batch(criterion, (30,), CLASSES, CPU)

@@ -112,6 +112,32 @@ def fsdp2_without_class_sharding():
         head(torch.ones(2, 4), torch.ones(CLASSES, 4), torch.arange(2))
 
 
+class Scorer(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.body, self.loss = nn.Linear(4, 2, dtype=torch.float64), loss.double()
+
+    def forward(self, x, y):
+        first, second = self.body(x).unbind(1)
+        if isinstance(self.loss, lf.ComparisonLoss):
+            return self.loss(first, second, y % 3 - 1)
+        return self.loss(first.sigmoid(), y % 2)
+
+
+def fsdp2_with_scalar_parameters():
+    for loss, optimiser in [
+        (lf.ComparisonLoss(shardable=True), optimiser_of),
+        (
+            lf.AUCMarginLoss(positive_rate=0.4, shardable=True),
+            lambda model: lf.margin.PESG(model.body.parameters(), model.loss),
+        ),
+    ]:
+        alone = Scorer(loss)
+        model = fully_shard(copy.deepcopy(alone), mesh=mesh())
+        truth, part = train(alone, optimiser(alone), range(3)), slice(dist.get_rank(), None, 2)
+        assert_close(whole(train(model, optimiser(model), range(3), part)), truth, 1e-10)
+
+
 def ddp_with_local_shards():
     model = Model()
     truth, first = trained_alone(model, 2), grid()["tp"].get_local_rank() == 0
