@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .. import reference
 from .._train import named_losses
+from ..modules.fixed import EntmaxLoss
+from ..modules.legendretron import LegendreTronLoss
 from ..modules.watch import unwatch
 
 Step = Callable[[], None]
@@ -68,13 +70,14 @@ def _paper_loss(criterion: Any, x: Tensor, y: Tensor) -> Tensor:
     return F.cross_entropy(z, y)
 
 
-def _applies(peer: str, loss: str, squash: str | None, problem: Problem) -> bool:
+def _applies(peer: str, loss: str, fused: Any, problem: Problem) -> bool:
     if peer in _PACKAGES and importlib.util.find_spec(_PACKAGES[peer]) is None:
         return False
+    is_net = isinstance(fused, LegendreTronLoss)
     only = {
-        "paper": squash == "softmax",
-        "entmax-package": loss in ("entmax", "sparsemax"),
-        "liger": loss != "gev" and problem.device != "cpu",
+        "paper": is_net and fused.link is None and not named_losses.fixed_classes(fused),
+        "entmax-package": isinstance(fused, EntmaxLoss),
+        "liger": not named_losses.is_binary(loss) and problem.device != "cpu",
     }
     return only.get(peer, True)
 
@@ -83,8 +86,10 @@ def steps(
     loss: str, problem: Problem, peers: Iterable[str] = (), options: dict[str, Any] | None = None
 ) -> dict[str, Step]:
     """torch's own loss, the fused `loss`, and those of `peers` that apply to it, by name."""
-    x, y = _data(problem, binary=loss == "gev")
-    plain: Any = F.binary_cross_entropy_with_logits if loss == "gev" else F.cross_entropy
+    x, y = _data(problem, binary=named_losses.is_binary(loss))
+    plain: Any = (
+        F.binary_cross_entropy_with_logits if named_losses.is_binary(loss) else F.cross_entropy
+    )
 
     def module(backend: str) -> torch.nn.Module:
         criterion = named_losses.build(loss, problem.classes, options or {}, backend=backend)
@@ -97,14 +102,13 @@ def steps(
     with torch.no_grad():
         for ours, theirs in zip(fused.parameters(), twin.parameters(), strict=True):
             theirs.copy_(ours)
-    squash = getattr(fused, "squash", None)
-    own = x[:, :-1].contiguous() if squash == "softmax+" else x  # the logits that our loss takes
+    own = x[:, :-1].contiguous() if named_losses.fixed_classes(fused) else x  # our loss's logits
     result = {BASELINE: _step(plain, x, y), "fused": _step(fused, own, y, fused.parameters())}
-    for peer in filter(lambda peer: _applies(peer, loss, squash, problem), peers):
+    for peer in filter(lambda peer: _applies(peer, loss, fused, problem), peers):
         if peer == "torch-compiled":
             result[peer] = _step(torch.compile(lambda x, y: plain(x, y), dynamic=False), x, y)
         elif peer == "entmax-package":
-            result[peer] = _step(_entmax_package(loss, options or {}), x, y)
+            result[peer] = _step(_entmax_package(fused.alpha), x, y)
         elif peer == "liger":
             liger = importlib.import_module("liger_kernel.transformers").LigerCrossEntropyLoss()
             result[peer] = _step(liger, x.clone(), y)  # it overwrites its input
@@ -116,10 +120,9 @@ def steps(
     return result
 
 
-def _entmax_package(loss: str, options: dict[str, Any]) -> Callable[..., Tensor]:
+def _entmax_package(alpha: Any) -> Callable[..., Tensor]:
     """The package's exact losses, with the partial sort that it recommends for many classes."""
     package = importlib.import_module("entmax")
-    alpha = 2 if loss == "sparsemax" else options.get("alpha", 1.5)
     if alpha not in (1.5, 2):
         return package.EntmaxBisectLoss(alpha)
     return (package.SparsemaxLoss if alpha == 2 else package.Entmax15Loss)(k=_PARTIAL_SORT)

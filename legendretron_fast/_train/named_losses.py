@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._core.checks import check_choice
+from .._options import TRAITS
 from ..margin import CrammerSingerLoss, LeeLinWahbaLoss, WestonWatkinsLoss
+from ..modules.base import MulticlassLoss
 from ..modules.canonical import CanonicalLinkLoss
 from ..modules.fixed import CrossEntropyLoss, EntmaxLoss, SparsemaxLoss
 from ..modules.gev import GEVLoss
@@ -18,16 +20,25 @@ class _Entry(NamedTuple):
     constructor: Callable[..., nn.Module]
     fixed: Mapping[str, Any] = {}
     defaults: Mapping[str, Any] = {}
+    linear: Mapping[str, Any] = {}  # the defaults for a linear model
+    paper: Mapping[str, Any] = {}  # and those of the paper's recipe
+    paper_pads: bool = False  # whether that recipe fixes the model's last logit at 0
+    binary: bool = False  # takes one score and one label of 0 or 1 for each output
 
 
+_SCALED = {"learn_scale": True}  # unlike a deep model, a linear one gains by it
 _LOSSES = {
-    "legendretron": _Entry(LegendreTronLoss),
+    "legendretron": _Entry(
+        LegendreTronLoss, linear=_SCALED, paper={"squash": "softmax+", "init": "paper"}
+    ),
     "canonical": _Entry(CanonicalLinkLoss),
-    "legendretron_canonical": _Entry(LegendreTronLoss, fixed={"squash": "canonical"}),
-    "cross_entropy": _Entry(CrossEntropyLoss),
+    "legendretron_canonical": _Entry(
+        LegendreTronLoss, fixed={"squash": "canonical"}, linear=_SCALED
+    ),
+    "cross_entropy": _Entry(CrossEntropyLoss, paper_pads=True),
     "sparsemax": _Entry(SparsemaxLoss),
     "entmax": _Entry(EntmaxLoss),
-    "gev": _Entry(GEVLoss, defaults={"xi": 0.0}),
+    "gev": _Entry(GEVLoss, defaults={"xi": 0.0}, binary=True),
     "weston_watkins": _Entry(WestonWatkinsLoss),
     "crammer_singer": _Entry(CrammerSingerLoss),
     "lee_lin_wahba": _Entry(LeeLinWahbaLoss),
@@ -41,12 +52,28 @@ _OPTIONS = (
 )
 
 
+def entry(name: str) -> _Entry:
+    check_choice("loss", name, NAMES)
+    return _LOSSES[name]
+
+
+def is_binary(name: object) -> bool:
+    """False too for a name that is none of ours, which an estimator may hold until it is fitted."""
+    return name in NAMES and _LOSSES[str(name)].binary
+
+
+def fixed_classes(criterion: nn.Module) -> int:
+    """How many more classes `criterion` has than it takes logits."""
+    if not isinstance(criterion, MulticlassLoss):
+        return 0
+    return TRAITS[criterion._options().loss].fixed_class
+
+
 def build(name: str, classes: int, options: Mapping[str, Any], **settings: Any) -> nn.Module:
     """The loss `name`, given a user's `options` and the caller's own `settings`."""
-    check_choice("loss", name, NAMES)
-    entry = _LOSSES[name]
-    arguments = inspect.signature(entry.constructor).parameters
-    accepted = [key for key in _OPTIONS if key in arguments and key not in entry.fixed]
+    known = entry(name)
+    arguments = inspect.signature(known.constructor).parameters
+    accepted = [key for key in _OPTIONS if key in arguments and key not in known.fixed]
     for key in options:
         if key not in accepted:
             raise ValueError(
@@ -54,4 +81,4 @@ def build(name: str, classes: int, options: Mapping[str, Any], **settings: Any) 
             )
     if "num_classes" in arguments:
         settings["num_classes"] = classes
-    return entry.constructor(**{**entry.defaults, **options, **entry.fixed}, **settings)
+    return known.constructor(**{**known.defaults, **options, **known.fixed}, **settings)

@@ -68,7 +68,7 @@ def _problem(
             )
     x = 3 * torch.randn(rows, classes - ("squash" in case.options))
     y = torch.randint(classes, (rows,))
-    if case.loss == "gev":
+    if named_losses.is_binary(case.loss):
         y = (torch.rand_like(x) < 0.3).float()
     elif case.soft:
         y = torch.randn_like(x).softmax(1)
@@ -117,7 +117,7 @@ def _gradcheck(case: Case, backend: str, device: str, fast: bool) -> tuple[str, 
     criterion, x, y = _problem(case, 3, 6, backend, device)
     x = x.double().requires_grad_()
     function: Any
-    if case.loss == "gev":
+    if named_losses.is_binary(case.loss):
         options = Options(reduction=case.reduction, backend=backend, xi=criterion.xi)
         function, arguments = FusedGEV, [x, _like(y, x), None, None]
     else:

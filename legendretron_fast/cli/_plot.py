@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._train import named_losses
 from .._train.atomic import replacing
 from ..estimators._metrics import Outcomes
 
@@ -67,7 +68,7 @@ def _reliability(axes: Any, model: Any, data: Any, part: str) -> None:
 def _link(axes: Any, model: Any, data: Any) -> None:
     """Probability against logit, as points: a class's probability depends on the whole row."""
     logits = next(model._logits(data.X[:_LINK_ROWS]))
-    if model.loss == "gev":
+    if named_losses.is_binary(model.loss):
         score = torch.linspace(float(logits.min()), float(logits.max()), 200).double()
         axes.plot(score, model.loss_.prob(score), label=f"gev, ξ = {model.loss_.xi:g}")
         axes.plot(score, score.sigmoid(), ":", color="grey", label="logistic")

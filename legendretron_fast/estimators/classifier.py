@@ -24,6 +24,7 @@ from . import _saved
 from ._features import SCALINGS, Scaling
 from ._fitting import EarlyStopping, class_weights, default_recipe, hold_out
 from ._scores import linear_scores
+from ._unmasked import without_masks
 
 _INPUT = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 _SCORES_PER_CHUNK = 2**21  # bounds the memory of a prediction
@@ -119,7 +120,7 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
-        tags.classifier_tags.multi_class = self.loss != "gev"
+        tags.classifier_tags.multi_class = not named_losses.is_binary(self.loss)
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LegendreTronClassifier":
@@ -153,9 +154,9 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"training needs two classes or more, but got one class: {y[0]}")
-        if self.loss == "gev" and len(self.classes_) > 2:
+        if named_losses.is_binary(self.loss) and len(self.classes_) > 2:
             raise ValueError(
-                "Only binary classification is supported by the loss 'gev', but got "
+                f"Only binary classification is supported by the loss {self.loss!r}, but got "
                 f"{len(self.classes_)} classes"
             )
         weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
@@ -173,15 +174,13 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         return (PAPER_RECIPE if self.recipe == "paper" else recipe)._replace(**given)
 
     def _new_loss(self, backend: str = "auto") -> Any:
-        options = self.loss_options or {}
-        if self.loss.startswith("legendretron"):  # unlike a deep model, a linear one gains by it
-            options = {"learn_scale": True, **options}
-        if self.recipe == "paper" and self.loss == "legendretron":
-            options = {"squash": "softmax+", "init": "paper", **options}
+        entry = named_losses.entry(self.loss)
+        paper = entry.paper if self.recipe == "paper" else {}
+        options = {**entry.linear, **paper, **(self.loss_options or {})}
         return named_losses.build(self.loss, len(self.classes_), options, backend=backend)
 
     def _logit_count(self, criterion: nn.Module) -> int:
-        fewer = self.loss == "gev" or getattr(criterion, "squash", None) == "softmax+"
+        fewer = named_losses.is_binary(self.loss) or named_losses.fixed_classes(criterion)
         return len(self.classes_) - fewer
 
     def _train(
@@ -203,12 +202,12 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
 
         def tensors(X: Any, labels: np.ndarray, weights: np.ndarray) -> tuple[Any, Tensor, Tensor]:
             target = torch.from_numpy(labels).to(device, torch.int64)
-            target = target.to(dtype)[:, None] if self.loss == "gev" else target
+            target = target.to(dtype)[:, None] if named_losses.is_binary(self.loss) else target
             relative = torch.from_numpy(weights / weights.mean()).to(device, dtype)
             return scaling.apply(X, dtype, device), target, relative
 
         criterion = self._new_loss(self.backend).to(device, dtype)
-        fixed = int(paper and self.loss == "cross_entropy")
+        fixed = int(paper and named_losses.entry(self.loss).paper_pads)
         linear = scaling.linear(X, self._logit_count(criterion) - fixed, dtype).to(device)
         model = nn.Sequential(linear, nn.ZeroPad1d((0, 1))) if fixed else linear
         stopping = None
@@ -263,21 +262,25 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         for rows in self._chunks(X):
             yield torch.from_numpy(linear_scores(X[rows], coef, self.intercept_, rows.start))
 
+    def _unmasked(self, X: Any) -> Iterator[tuple[Any, Tensor]]:
+        """`_logits`, each with a form of the loss that takes none of them for a mask."""
+        return ((without_masks(self.loss_, x), x) for x in self._logits(X))
+
     def _best(self, X: Any) -> np.ndarray:
         """Each row's index into `classes_`."""
-        best = [self.loss_.predict(x).long().flatten().numpy() for x in self._logits(X)]
+        best = [loss.predict(x).long().flatten().numpy() for loss, x in self._unmasked(X)]
         return np.concatenate(best)
 
     def _probabilities(self, X: Any) -> Iterator[np.ndarray]:
-        for x in self._logits(X):
-            p = self.loss_.prob(x).numpy()
-            yield np.hstack([1 - p, p]) if self.loss == "gev" else p
+        for loss, x in self._unmasked(X):
+            p = loss.prob(x).numpy()
+            yield np.hstack([1 - p, p]) if named_losses.is_binary(self.loss) else p
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Scores whose largest is the prediction; for two classes, one whose sign is."""
-        if self.loss == "gev":
+        if named_losses.is_binary(self.loss):
             return self.predict_proba(X)[:, 1] - 0.5
-        scores = np.concatenate([self.loss_._scores(x).numpy() for x in self._logits(X)])
+        scores = np.concatenate([loss._scores(x).numpy() for loss, x in self._unmasked(X)])
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from write_fixtures import fresh_modules, pesg_step, results, schemas, signatures
+from write_fixtures import answers, fresh_modules, pesg_step, results, schemas, signatures
 
 import legendretron_fast as lf
 
@@ -69,6 +69,15 @@ def test_pickled_and_saved_estimators():
         assert classifier.get_params()["epochs"] == 3
     np.testing.assert_allclose(old["svc"].decision_function(old["X"]), old["scores"], rtol=1e-9)
     assert old["svc"].get_params()["random_state"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+def test_a_classifier_takes_no_logit_for_a_mask():
+    cases = pickle.loads((FOLDER / "distant_rows.pickle").read_bytes())
+    for name, (classifier, X, expected) in cases.items():
+        assert (X @ classifier.coef_.T).min() < -9000
+        for method, found in answers(classifier, X).items():
+            np.testing.assert_allclose(found, expected[method], rtol=1e-8, atol=1e-8, err_msg=name)
 
 
 def test_an_exported_program_that_holds_the_custom_op():

@@ -121,6 +121,30 @@ def write_estimators(folder):
     (folder / "estimators.pickle").write_bytes(pickle.dumps(stored))
 
 
+def answers(classifier, X):
+    methods = "predict", "decision_function", "predict_proba"
+    return {m: getattr(classifier, m)(X) for m in methods if hasattr(classifier, m)}
+
+
+def write_distant_rows(folder):
+    """Classifiers, and their answers for rows whose logits go far below −9,000."""
+    X = np.random.default_rng(0).normal(size=(30, 3))
+    distant, stored = X[:6] * np.logspace(0, 7, 6)[:, None], {}
+    for name, settings in {
+        "legendretron": {},
+        "legendretron paper": {"recipe": "paper"},
+        "legendretron_canonical": {"loss_options": {"softcap": 2.0}},
+        "canonical": {"loss_options": {"softcap": 2.0}},
+        "cross_entropy": {"loss_options": {"softcap": 2.0}},
+        "entmax": {"loss_options": {"softcap": 0.5}},
+        "lee_lin_wahba": {"loss_options": {"softcap": 2.0}},
+    }.items():
+        settings |= {"epochs": 20, "learning_rate": 0.2, "random_state": 0}
+        classifier = lf.estimators.LegendreTronClassifier(name.split()[0], **settings)
+        stored[name] = classifier.fit(X, X.argmax(1)), distant, answers(classifier, distant)
+    (folder / "distant_rows.pickle").write_bytes(pickle.dumps(stored))
+
+
 def write_exported(folder):
     criterion = lf.LegendreTronLoss(CLASSES, blocks=1, squash="canonical", backend="cpu")
     program = torch.export.export(criterion, arguments("rows"))
@@ -176,6 +200,7 @@ def write_interface(folder):
 PARTS = {
     "modules": write_modules,
     "estimators": write_estimators,
+    "distant": write_distant_rows,
     "exported": write_exported,
     "interface": write_interface,
 }
