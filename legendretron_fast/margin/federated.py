@@ -69,7 +69,7 @@ class CODAPlus(PESG):
         self._check_agreement(criterion)
         first = 0 if process_group is None else dist.get_global_rank(process_group, 0)
         with torch.no_grad():
-            everything = [parameter for parameter, _ in self._parameters()]
+            everything = [parameter for parameter, _ in self._members()]
             _exchange(everything, lambda flat: dist.broadcast(flat, first, process_group))
 
     def _check_agreement(self, criterion: AUCMarginLoss) -> None:
@@ -78,7 +78,7 @@ class CODAPlus(PESG):
             "positive_rate": criterion.positive_rate or 0,
             "margin": criterion.margin,
             "local_steps": self._local_steps,
-            "the number of parameters": sum(p.numel() for p, _ in self._parameters()),
+            "the number of parameters": sum(p.numel() for p, _ in self._members()),
             "the number of trained parameters": sum(p.numel() for p, _ in self._trained()),
         }
         own = torch.tensor([*settings.values()], dtype=torch.float64, device=criterion.alpha.device)
@@ -102,11 +102,11 @@ class CODAPlus(PESG):
 
     def _trained(self) -> list[tuple[Tensor, Group]]:
         # Not those with a gradient: a client's batch may leave a parameter unused.
-        return [(p, group) for p, group in self._parameters() if p.requires_grad]
+        return [(p, group) for p, group in self._members() if p.requires_grad]
 
     def _round(self) -> dict[str, Any]:
         """Where the round's step count is kept, so that a checkpoint holds it."""
-        state = self.state[next(p for p, group in self._parameters() if group["dual"])]
+        state = self.state[next(p for p, group in self._members() if group["dual"])]
         state.setdefault("round_steps", 0)
         return state
 

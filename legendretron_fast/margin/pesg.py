@@ -53,7 +53,7 @@ class PESG(Optimizer):
             kept = [i for i, p in enumerate(group["params"]) if p is not criterion.alpha]
             for key in ("params", "param_names") if named else ("params",):
                 group[key] = [group[key][i] for i in kept]
-        held = {p for p, _ in self._parameters()}
+        held = {p for p, _ in self._members()}
         for names, dual in (("a", "b"), False), (("alpha",), True):
             missing = [
                 (n, p) for n, p in criterion.named_parameters() if n in names and p not in held
@@ -68,7 +68,7 @@ class PESG(Optimizer):
                 check_number(name, param_group.get(name, self.defaults[name]), zero=True)
         super().add_param_group(param_group)
 
-    def _parameters(self) -> Iterator[tuple[Tensor, Group]]:
+    def _members(self) -> Iterator[tuple[Tensor, Group]]:
         return ((p, group) for group in self.param_groups for p in group["params"])
 
     @torch.no_grad()
@@ -81,7 +81,7 @@ class PESG(Optimizer):
         return loss
 
     def _step(self) -> None:
-        for parameter, group in self._parameters():
+        for parameter, group in self._members():
             if parameter.grad is not None:
                 self._move(parameter, group, self._direction(parameter, group))
 

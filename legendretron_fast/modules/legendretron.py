@@ -91,13 +91,13 @@ class LegendreTronLoss(LearnedLoss):
         It takes C − 1 logits. `options` are the constructor's, apart from those that the state
         settles: the sizes, `squash` and `init`.
         """
-        if options.pop("squash", "softmax+") != "softmax+":
-            raise ValueError("the authors' link has squash='softmax+', and no other can be given")
+        squash = options.pop("squash", "softmax+")
+        check_choice("the squash of the authors' link", squash, ("softmax+",))
         rows, scalars, width = paper_state.pack(state)
         options = {"dtype": rows.dtype, "device": rows.device, **options}
         blocks, depth = len(rows), (rows.shape[1] - 1) // width
         sizes: dict[str, Any] = {"blocks": blocks, "width": width, "depth": depth}
-        loss = cls(rows.shape[2] + 1, squash="softmax+", init="paper", **sizes, **options)
+        loss = cls(rows.shape[2] + 1, squash=squash, init="paper", **sizes, **options)
         with torch.no_grad():
             loss.rows.copy_(rows)
             loss.scalars.copy_(scalars)
