@@ -39,11 +39,33 @@ def _read(stored: Tensor, expected: list[int]) -> list[float]:
     return entries
 
 
-class LoadsWhole(Notified):
-    """A module that a refused state dict leaves as it was."""
+class Restores(nn.Module):
+    """A module whose own `load_state_dict` undoes a load that fails."""
 
     def _tensors(self) -> dict[str, Tensor]:
         return dict([*self.named_parameters(), *self.named_buffers()])
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        # torch finds missing and unexpected keys after it has loaded the others.
+        tensors = self._tensors()
+        values = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        attributes = [(module, dict(vars(module))) for module in self.modules()]
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        except RuntimeError:
+            for name, tensor in tensors.items():
+                tensor.detach().copy_(values[name])
+                owner, _, leaf = name.rpartition(".")
+                setattr(self.get_submodule(owner), leaf, tensor)
+            for module, saved in attributes:
+                vars(module).update(saved)
+            raise
+
+
+class LoadsWhole(Restores, Notified):
+    """A module that also checks its entries before any is loaded, even as a part of another."""
 
     def _before_load(self, state_dict: dict[str, Any], prefix: str) -> None:
         # torch would copy what fits, and only then report what does not.
@@ -59,23 +81,6 @@ class LoadsWhole(Notified):
                     f"{tuple(stored.shape)}, but this {type(self).__name__}'s {tuple(own.shape)}"
                 )
             state_dict[prefix + name] = stored.reshape(own.shape)
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        # torch finds missing and unexpected keys after it has loaded the others.
-        tensors = self._tensors()
-        values = {name: tensor.detach().clone() for name, tensor in tensors.items()}
-        attributes = dict(vars(self))
-        try:
-            return super().load_state_dict(state_dict, strict, assign)
-        except RuntimeError:
-            for name, tensor in tensors.items():
-                tensor.detach().copy_(values[name])
-                owner, _, leaf = name.rpartition(".")
-                setattr(self.get_submodule(owner), leaf, tensor)
-            vars(self).update(attributes)
-            raise
 
 
 class Versioned(LoadsWhole):

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.allowed import expanded
 from .._core.checks import check_count
+from .._core.versioned import Restores
 from .._head.autograd import head_loss, head_topk
 from .._head.checks import autocasting, checked
 from .._head.chunks import Head, Plan, chunks, with_plan_dtype
@@ -25,7 +26,7 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-class LinearLoss(nn.Module):
+class LinearLoss(Restores):
     """`loss(F.linear(features, weight, bias), target)`, without ever holding all the logits.
 
     The classes are the last dimension, as `nn.Linear` leaves them: `features` is (..., D), `weight`

@@ -155,6 +155,7 @@ def test_other_refusals_change_nothing():
             r"link.*\(2, 3\).*\(2, 2\)",
         ),
         (gev(1.0, 3), gev(2.0, 4).state_dict(), "pos_weight"),
+        (lf.LinearLoss(pending), {"loss.scalars": started.scalars}, "Missing key"),
         (pending, started.state_dict() | {"weight": torch.ones(9)}, "Unexpected key"),
     ]:
         before = snapshot(own)
