@@ -117,6 +117,7 @@ def _gradcheck(case: Case, backend: str, device: str, fast: bool) -> tuple[str, 
     criterion, x, y = _problem(case, 3, 6, backend, device)
     x = x.double().requires_grad_()
     function: Any
+    arguments: list[Any]
     if named_losses.is_binary(case.loss):
         options = Options(reduction=case.reduction, backend=backend, xi=criterion.xi)
         function, arguments = FusedGEV, [x, _like(y, x), None, None]
