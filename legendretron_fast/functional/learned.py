@@ -64,7 +64,8 @@ def monotone_net(
     """The monotone net alone, along `dim`.
 
     `rows`, `scalars`, `width` and `learn_scale` are a `LegendreTronLoss`'s. `centered` makes
-    the net's units blind to a constant added to the logits; the paper's "softmax+" has it off.
+    the net's units blind to a constant added to a row that has no mask; the paper's "softmax+" has
+    it off. A mask is a logit of −9,000 or less: the net reads it as 0, and hands it on unchanged.
 
     Always pass `learn_scale`: its default is not the module's, and leaving it out warns.
     """

@@ -12,6 +12,7 @@ X, Y = torch.zeros(4, 6, requires_grad=True), torch.zeros(4, dtype=torch.long)
 ROWS, SCALARS = torch.zeros(2, 9, 6), torch.zeros(2, 28)
 ONES = torch.ones(2)
 F = lf.functional
+pytestmark = pytest.mark.filterwarnings("ignore:.*takes learn_scale=True by default")
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,9 @@ def test_net_alone(centered, backend):
     leaves = x.requires_grad_(), criterion.rows, criterion.scalars
 
     def net(*leaves):
-        return lf.functional.monotone_net(*leaves, centered=centered, backend=backend.name)
+        return lf.functional.monotone_net(
+            *leaves, centered=centered, learn_scale=True, backend=backend.name
+        )
 
     oracle = lf.reference.potential_net(*leaves, centered=centered)
     assert_close({"z": net(*leaves)}, {"z": oracle}, 1e-13)
@@ -205,7 +207,7 @@ def test_public_function(backend):
     options = lf.autograd.Options(backend=backend.name)
     losses = [
         lf.autograd.FusedLoss.apply(x, y, None, *leaves[1:], None, options),
-        lf.functional.legendretron_loss(x, y, *leaves[1:], backend=backend.name),
+        lf.functional.legendretron_loss(x, y, *leaves[1:], learn_scale=True, backend=backend.name),
     ]
     truth = lf.reference.loss(x, y, None, *leaves[1:], None, options)
     for loss in losses:
