@@ -99,7 +99,7 @@ class PESG(Optimizer):
     def _move(self, parameter: Tensor, group: Group, direction: Tensor) -> None:
         parameter.sub_(direction, alpha=group["lr"])
         if group["dual"]:
-            parameter.clamp_min_(0)
+            parameter.clamp_(min=0)
         else:
             state = self.state[parameter]
             state["step"] += 1
