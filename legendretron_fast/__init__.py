@@ -46,6 +46,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "estimators":  # needs scikit-learn, so it is loaded on first use
-        return importlib.import_module(".estimators", __name__)
+    if name in ("estimators", "huggingface"):  # slow to import, so they are loaded on first use
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

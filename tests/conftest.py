@@ -1,9 +1,13 @@
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 pytest_plugins = ["support.backends_plugin"]
+
+# transformers imports a package named `kernels`, which the checkout's folder must not hide.
+sys.path.sort(key=lambda entry: Path(entry).resolve() == Path(__file__).resolve().parents[1])
 
 
 @pytest.fixture(autouse=True)

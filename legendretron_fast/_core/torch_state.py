@@ -7,7 +7,7 @@ and nothing else.
 import functools
 import importlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -121,6 +121,23 @@ def is_fsdp_managed(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def hide_from_compiler(kind: type) -> None:
+    """Have torch.compile break its graph at a tensor of this subclass, and not look into it."""
+    config = importlib.import_module("torch._dynamo.config")
+    getattr(config, "nontraceable_tensor_subclasses", set[type]()).add(kind)
+
+
+def on_replication(module: nn.Module, adapt: Callable[[nn.Module], None]) -> None:
+    """Have `adapt` called on each of `nn.DataParallel`'s copies of `module`."""
+    vars(module)["_replicate_for_data_parallel"] = functools.partial(_replicate, module, adapt)
+
+
+def _replicate(module: Any, adapt: Callable[[nn.Module], None]) -> nn.Module:
+    replica = type(module)._replicate_for_data_parallel(module)
+    adapt(replica)
+    return replica
+
+
 def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
     """What torch's deprecated pair of arguments means, with a warning as torch gives one."""
     reduces, averages = reduce is None or reduce, size_average is None or size_average
@@ -159,6 +176,18 @@ class Notified(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._renewed()
+
+
+class NeverHalved(nn.Module):
+    """A module whose tensors follow every conversion but one to half precision."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        def unrounded(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            halved = result.dtype in (torch.float16, torch.bfloat16)
+            return tensor.to(result.device) if halved and result.dtype != tensor.dtype else result
+
+        return super()._apply(unrounded, *args, **kwargs)
 
 
 @functools.cache

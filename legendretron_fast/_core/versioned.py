@@ -110,6 +110,11 @@ class Versioned(LoadsWhole):
         entries = [STATE_VERSION, *self._identity().values(), *self._flags()]
         return torch.tensor(entries, device="cpu")
 
+    @property
+    def _extra_state(self) -> Tensor:
+        """Under FSDP2, accelerate looks up every key of a state dict as an attribute."""
+        return self.get_extra_state()
+
     def set_extra_state(self, state: Tensor) -> None:
         # transformers calls this directly, and lets its users change the number of classes.
         self._set_flags(self._check(state, but="num_classes"))

@@ -32,22 +32,28 @@ def arguments(tmp_path):
 def test_every_loss_learns_and_the_fused_head_follows_the_unfused(example, arguments):
     options = example.parse(arguments)
     data = example.windows(options)
-    results = {loss: example.finetune(loss, *data, options) for loss in example.LOSSES}
+    results = {loss: example.finetune(loss, data, options) for loss in example.LOSSES}
     assert all(result.after < 0.9 * result.before for result in results.values())
     assert results["cross-entropy"].after == pytest.approx(results["unfused"].after, rel=1e-4)
     assert results["legendretron"].before == pytest.approx(results["unfused"].before, rel=0.01)
 
 
-def test_the_command_prints_time_memory_and_log_loss(example, arguments, monkeypatch, capsys):
+def test_the_command_prints_memory_and_log_loss(example, arguments, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", *arguments, "--losses", "legendretron"])
     example.main()
     assert re.search(
-        r"legendretron +\d+\.\d\d +[1-9]\d+ +5\.\d+ -> [1-4]\.", capsys.readouterr().out
+        r"legendretron +[1-9]\d+ +[1-4]\.\d+ +5\.\d+ -> [1-4]\.", capsys.readouterr().out
     )
+
+
+def test_the_command_compares_step_times(example, arguments, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example", *arguments, "--time", "--steps=2"])
+    example.main()
+    assert re.search(r"unfused +\S+ +1\.00\n(.* \d+\.\d\d\n){3}", capsys.readouterr().out)
 
 
 def test_a_missing_or_short_text_is_explained(example, arguments):
     with pytest.raises(SystemExit, match=r"cannot read nowhere\.txt"):
         example.windows(example.parse(["nowhere.txt"]))
-    with pytest.raises(SystemExit, match="has 960 tokens, and --context 500 needs at least 1002"):
+    with pytest.raises(SystemExit, match="has 960 tokens, and --context 500 needs at least 1500"):
         example.windows(example.parse([*arguments, "--context=500"]))

@@ -27,6 +27,7 @@ LAYERS = [
     "distributed",
     "_train",
     "estimators",
+    "huggingface",
     "_benchmark",
     "cli",
     "__main__",

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from support import recipes
 from support.rank_pool import RankPool
 
@@ -29,7 +28,7 @@ def assert_trained(names, before):
 
 
 def test_every_recipe_has_a_test():
-    assert len(recipes.BLOCKS) == 6
+    assert len(recipes.BLOCKS) == 5
 
 
 def test_plain_loop():
@@ -51,16 +50,6 @@ def test_ddp(two_ranks):
 @pytest.mark.parametrize("init", ["identity", "paper"])
 def test_ddp_equals_one_process(init, two_ranks):
     two_ranks.run(recipes.check_ddp_equals_one_process, init)
-
-
-def test_trainer():
-    names, before = recipes.run("Hugging Face Trainer")
-    assert_trained(names, before)
-    expected = names["criterion"].predict(names["model"](names["x"]))
-    assert names["predictions"].tolist() == expected.tolist()
-    saved = load_file("run/checkpoint-96/model.safetensors")
-    assert torch.equal(saved["criterion.rows"], names["criterion"].rows.cpu())
-    assert "criterion._extra_state" in saved
 
 
 def test_export():

@@ -1,0 +1,76 @@
+"""Train a transformers model, and predict with it, through one of this package's losses."""
+
+import os
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ..modules.base import MulticlassLoss
+from . import _checks, _forward, _stored
+from ._holder import Holder
+from ._stored import NAME
+
+__all__ = ["parameter_groups", "patch", "restore"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def patch(model: _Model, loss: MulticlassLoss) -> _Model:
+    """Put `loss` in place of the model's cross-entropy, and return the same model.
+
+    The loss becomes the submodule `model.legendretron.loss`, so it is trained, moved and saved
+    with the model. The output's `logits` become the loss's log-probabilities. A language model in
+    training mode that is given labels never builds its logits, and returns None for them.
+
+    Args:
+        model: a transformers language model or classifier, or a PEFT model of one. Patch it
+            before DDP, FSDP2 or `torch.compile` wraps it. A second patch replaces the first.
+        loss: any multiclass loss of this package.
+    """
+    inner = _checks.transformers_model(model)
+    _checks.check_loss(inner, loss)
+    try:
+        from ._peft import PeftHolder
+    except ImportError:
+        holder = Holder(loss)
+    else:
+        holder = PeftHolder(loss)
+    head = inner.get_output_embeddings()
+    weights = [*inner.parameters(), *(() if head is None else head.parameters())]
+    if not weights[-1].is_meta:  # an offloaded weight says nothing of where the logits will be
+        holder.to(weights[-1].device)
+    if not hasattr(inner, NAME):
+        _forward.install(inner)
+    inner.add_module(NAME, holder.train(inner.training))
+    return model
+
+
+def restore(model: _Model, folder: str | os.PathLike[str]) -> _Model:
+    """Patch a model that was loaded from `folder` with the loss saved there, and return it.
+
+    `folder` is what `save_pretrained` wrote for a patched model or its PEFT adapter, or a
+    checkpoint of `Trainer`. To restore a loss of a class of your own, first `patch` with one.
+    """
+    holder = getattr(_checks.transformers_model(model), NAME, None)
+    return patch(model, _stored.read(folder, None if holder is None else holder.loss))
+
+
+def parameter_groups(model: nn.Module, loss_lr: float) -> list[dict[str, Any]]:
+    """A patched model's parameters for an optimiser, with a learning rate of the loss's own.
+
+    As in `Trainer`, the optimiser's weight decay reaches the model's matrices, and not its biases
+    and norms. Nor does it reach the loss.
+    """
+    holders = [module for module in model.modules() if isinstance(module, Holder)]
+    if not holders:
+        raise ValueError("the model has no loss yet: call patch(model, loss) first")
+    _checks.check_rate(loss_lr)
+    of_loss = {p for holder in holders for p in holder.parameters()}
+    learning = [p for p in model.parameters() if p.requires_grad]
+    rest = [p for p in learning if p not in of_loss]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in rest if p.dim() > 1]},
+        {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
+        {"params": [p for p in learning if p in of_loss], "lr": loss_lr, "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]

@@ -1,0 +1,142 @@
+"""A patched model's `forward`, around the one that it had."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.torch_state import is_fsdp_managed, on_replication
+from ._call import Call, Labels, log_prob, tag_features
+from ._checks import is_language_model
+from ._lazy import LazyLogits
+from ._stored import NAME
+from ._tagged import untagged
+
+
+class Forward:
+    """An object and not a closure, so that a copied or pickled model calls its own weights."""
+
+    def __init__(self, model: Any, inner: Callable[..., Any] | None) -> None:
+        self.model, self.inner = model, inner
+        self.language = is_language_model(model)
+        self.names = list(self.__signature__.parameters)
+
+    def _stock(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        return type(self.model).forward(self.model, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`Trainer` and `generate` read from it what to pass."""
+        return inspect.signature(self.inner or MethodType(type(self.model).forward, self.model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, holder = self.model, getattr(self.model, NAME)
+        if not holder.enabled:
+            return self._stock(args, kwargs)
+        given = {**dict(zip(self.names, args, strict=False)), **kwargs}
+        labelled, asked = given.get("labels") is not None, given.get("return_dict")
+        as_tuple = (model.config.return_dict if asked is None else asked) is False
+        if as_tuple:
+            args, kwargs = self._asking_for_dict(args, kwargs)
+        fusing = self.language and labelled and model.training
+        output = self._labelled(args, kwargs, fusing) if labelled else self._stock(args, kwargs)
+        self._check(output)
+
+        fields = dict(output.items())
+        fields["logits"] = None if fusing else log_prob(holder, output["logits"])
+        return tuple(fields.values()) if as_tuple else type(output)(**fields)
+
+    @torch.compiler.disable(recursive=False)
+    def _labelled(self, args: tuple[Any, ...], kwargs: dict[str, Any], fusing: bool) -> Any:
+        args = tuple(map(_tag, self.names, args)) + args[len(self.names) :]
+        kwargs = {name: _tag(name, value) for name, value in kwargs.items()}
+        name, head = type(self.model).__name__, self.model.get_output_embeddings()
+        call = Call(getattr(self.model, NAME), name, fusing)
+        with call.running(), _hooked(self.model, head if fusing else None):
+            output = self._stock(args, kwargs)
+        if not call.answered:
+            raise RuntimeError(
+                f"{name} did not pass its labels to F.cross_entropy, so its loss cannot be "
+                "replaced. If another library has replaced it already, as Liger does, turn that off"
+            )
+        if isinstance(output, dict):  # no tag leaves the call
+            for key, value in list(output.items()):
+                lazy = key == "logits" and isinstance(value, LazyLogits)
+                output[key] = value.as_subclass(Tensor) if lazy else untagged(value)
+        return output
+
+    def _asking_for_dict(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if "return_dict" not in self.names[: len(args)]:
+            return args, {**kwargs, "return_dict": True}
+        place = self.names.index("return_dict")
+        return (*args[:place], True, *args[place + 1 :]), kwargs
+
+    def _check(self, output: Any) -> None:
+        name = type(self.model).__name__
+        if not (isinstance(output, dict) and isinstance(output.get("logits"), Tensor)):
+            raise RuntimeError(f"{name}'s output has no `logits`, so it cannot be patched")
+        if self.language:
+            return
+        shape, labels = tuple(output["logits"].shape), self.model.config.num_labels
+        if len(shape) > 3 or shape[-1:] != (labels,):
+            raise RuntimeError(
+                f"{name} cannot be patched: a classifier's logits must have shape (batch, "
+                f"{labels}) or (batch, time, {labels}), by config.num_labels; got {shape}"
+            )
+
+    def _rebind(self, replica: Any) -> None:
+        replica.forward = copy.copy(self)
+        replica.forward.model = replica
+
+
+def install(model: Any) -> None:
+    model.forward = forward = Forward(model, vars(model).get("forward"))
+    on_replication(model, forward._rebind)
+
+
+@torch.compiler.disable
+def _tag(name: str, value: Any) -> Any:
+    if name not in ("labels", "shift_labels") or value is None:
+        return value
+    if not isinstance(value, Tensor) or value.is_floating_point():
+        got = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"{name} must be a tensor of integer classes, got {got}")
+    return value.as_subclass(Labels)
+
+
+def _before_head(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    # Without labels nothing here breaks a compiled graph.
+    return tag_features(args) if head._legendretron_fusing else args
+
+
+@contextlib.contextmanager
+def _hooked(model: Any, head: Any) -> Iterator[None]:
+    """The head is looked up for each call, since PEFT and resizing put in a new one."""
+    if head is None:
+        yield
+        return
+    if "_legendretron_fusing" not in vars(head):
+        head.register_forward_pre_hook(_before_head)
+    if is_fsdp_managed(head) and "_legendretron_gathered" not in vars(head):
+        _keep_gathered(model, head)
+    head._legendretron_fusing = True
+    try:
+        yield
+    finally:
+        head._legendretron_fusing = False
+
+
+def _keep_gathered(model: Any, head: Any) -> None:
+    """The loss reads the head's weight after the head's `forward`, when FSDP2 might free it."""
+    for module in model.modules():
+        keep = getattr(module, "set_reshard_after_forward", None)
+        if keep and module is not model and head in module.modules():
+            keep(False, recurse=False)
+    head._legendretron_gathered = True
