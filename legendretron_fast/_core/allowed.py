@@ -29,11 +29,11 @@ def expanded(allowed: Tensor, scores: Tensor, shape: Sequence[int], dim: int) ->
     return allowed
 
 
-def rule_out(scores: Tensor, allowed: Tensor | None) -> Tensor:
+def rule_out(scores: Tensor, allowed: Tensor | None, named: int = 1) -> Tensor:
     """`scores`, with −inf at the classes that are not allowed."""
     if allowed is None:
         return scores
-    dim = class_dim(scores)
+    dim = class_dim(scores, named)
     return scores.where(expanded(allowed, scores, scores.shape, dim), -torch.inf)
 
 
@@ -42,9 +42,9 @@ def ranked(scores: Tensor, allowed: Tensor) -> Tensor:
     return scores.clamp_min(torch.finfo(scores.dtype).min).where(allowed, -torch.inf)
 
 
-def best_class(scores: Tensor, allowed: Tensor | None) -> Tensor:
+def best_class(scores: Tensor, allowed: Tensor | None, named: int = 1) -> Tensor:
     """The allowed class with the highest score, or −1 where there is none."""
-    dim = class_dim(scores)
+    dim = class_dim(scores, named)
     if allowed is None:
         return scores.argmax(dim)
     allowed = expanded(allowed, scores, scores.shape, dim)

@@ -1,5 +1,6 @@
 """`nn.CrossEntropyLoss`'s shapes, (C), (N, C) and (N, C, d1, …), as the kernels' rows."""
 
+import numbers
 from typing import TypeVar
 
 import torch
@@ -8,21 +9,35 @@ from torch import Tensor
 Target = TypeVar("Target", Tensor, None)
 
 
-def class_dim(input: Tensor) -> int:
+def check_class_dim(named: object) -> None:
+    if isinstance(named, bool) or not isinstance(named, numbers.Integral):
+        raise TypeError(f"class_dim must be an integer, got {named!r}")
+
+
+def class_dim(input: Tensor, named: int = 1) -> int:
+    """Where `input` has its classes, from 0. One row has them in its only dimension."""
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a tensor, got {type(input).__name__}")
     if input.dim() == 0:
         raise ValueError("input must have shape (C), (N, C) or (N, C, d1, ...), got a scalar")
-    return min(1, input.dim() - 1)
+    if type(named) is not int:
+        check_class_dim(named)
+    dims = input.dim()
+    if dims > 1 and not -dims <= named < dims:
+        raise ValueError(
+            f"class_dim must be from {-dims} to {dims - 1} for input of shape "
+            f"{tuple(input.shape)}, got {named}"
+        )
+    return int(named) % dims
 
 
 def _flatten(tensor: Tensor, dim: int) -> Tensor:
     return tensor.movedim(dim, -1).unsqueeze(0).flatten(0, -2)
 
 
-def as_rows(input: Tensor, target: Target) -> tuple[Tensor, Target, torch.Size]:
+def as_rows(input: Tensor, target: Target, named: int = 1) -> tuple[Tensor, Target, torch.Size]:
     """Logits (rows, C), the target to match, and the shape of the unreduced loss."""
-    dim: int = class_dim(input)
+    dim: int = class_dim(input, named)
     shape = torch.Size([*input.shape[:dim], *input.shape[dim + 1 :]])
     rows = _flatten(input, dim)
     if target is None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._core.checks import check_float, check_loss
-from .._core.shapes import as_rows, class_dim
+from .._core.shapes import as_rows
 from .._head.checks import checked
 from .._head.chunks import Head, Plan
 from .._options import TRAITS, Options, Shard
@@ -110,13 +110,13 @@ def logits_call(loss: Any, input: Any, target: Any, call: str) -> tuple[Any, Opt
     peers = loss._peers
 
     def prepare() -> tuple[Any, Report]:
-        dim = class_dim(input)
+        dim = loss._dim(input)
         total, own = _total(loss, "input", input, dim), _own(loss)
         x, y = local(peers, "input", input, dim), _target(peers, target, dim)
         check_float("input", x, x)
         if call == "loss" and not isinstance(y, Tensor):
             raise TypeError(f"target must be a tensor, got {type(y).__name__}")
-        rows, labels, _ = as_rows(x, y)
+        rows, labels, _ = as_rows(x, y, dim)
         stand_in = rows.new_empty((), dtype=torch.int64).expand(len(rows))
         if rows.shape[1]:  # the handshake has a better message for an empty shard
             check_loss(rows, stand_in if y is None else labels, *own, _provisional(loss, total))

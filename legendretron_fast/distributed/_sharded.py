@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._core.allowed import expanded
 from .._core.checks import check_count
-from .._core.shapes import as_rows, class_dim
+from .._core.shapes import as_rows
 from .._head import top
 from .._head.chunks import Head, Plan
 from .._options import MAX_CLASSES, TRAITS, class_count
@@ -36,12 +36,12 @@ class Sharded(MulticlassLoss):
         operands, options = _calls.logits_call(self, input, target, "loss")
         if paper.is_due(self):
             x, y, _, rows, scalars, _ = operands
-            flat, labels, _ = as_rows(x, y)
+            flat, labels, _ = as_rows(x, y, self.class_dim)
             streamed.initialise(self, rows, scalars, [(slice(None), flat)], labels, options)
             # A DTensor's local view is stale once it has been written to.
             operands, options = _calls.logits_call(self, input, target, "loss")
         x, y, weight, rows, scalars, link = operands
-        return row_loss(x, y, weight, rows, scalars, link, options)
+        return row_loss(x, y, weight, rows, scalars, link, options, self.class_dim)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -52,13 +52,13 @@ class Sharded(MulticlassLoss):
         """
         call = "predict" if allowed is None else "predict with allowed"
         (x, _, _, rows, scalars, _), options = _calls.logits_call(self, input, None, call)
-        flat, _, shape = as_rows(x, None)
+        flat, _, shape = as_rows(x, None, self.class_dim)
         z = top.scores(flat, rows, scalars, options)
         if allowed is None:
             return top.best(z, 1, options.shard)[1].view(shape)
-        whole, dim = list(x.shape), class_dim(x)
+        whole, dim = list(x.shape), self._dim(x)
         whole[dim] = class_count(flat.shape[1], options)
-        allowed = as_rows(self._expanded(allowed, x, whole, dim), None)[0]
+        allowed = as_rows(self._expanded(allowed, x, whole, dim), None, dim)[0]
         return top.best_allowed(z, allowed, 1, options.shard)[2].view(shape)
 
     def _expanded(self, allowed: Tensor, *rest: Any) -> Tensor:

@@ -39,11 +39,12 @@ def row_loss(
     scalars: Tensor | None,
     link: Tensor | None,
     options: Options,
+    dim: int = 1,
 ) -> Tensor:
-    """`FusedLoss`, over all of `nn.CrossEntropyLoss`'s shapes."""
+    """`FusedLoss`, over all of `nn.CrossEntropyLoss`'s shapes, with the classes along `dim`."""
     shape = None
-    if not (isinstance(input, Tensor) and input.dim() == 2):
-        input, target, shape = as_rows(input, target)
+    if not (isinstance(input, Tensor) and input.dim() == 2 and type(dim) is int and dim in (1, -1)):
+        input, target, shape = as_rows(input, target, dim)
     if isinstance(target, Tensor) and target.is_floating_point():
         options = with_result_dtype(options, input, target, weight)
     elif input.dtype is not torch.float32:

@@ -19,6 +19,7 @@ def cross_entropy(
     *,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`, fused, with its arguments and its values.
@@ -26,6 +27,7 @@ def cross_entropy(
     Args:
         z_loss: adds `z_loss * logsumexp(logits) ** 2` to each row's loss, before class weights.
         softcap: logits become `softcap * tanh(logits / softcap)` first, but for masks.
+        class_dim: the dimension of the classes, such as −1 for logits (batch, time, classes).
         backend: "auto" goes by the device; "cpu", "triton" and "reference" run or raise.
     """
     if size_average is not None or reduce is not None:
@@ -39,4 +41,4 @@ def cross_entropy(
         softcap=softcap,
         backend=backend,
     )
-    return row_loss(input, target, weight, None, None, None, options)
+    return row_loss(input, target, weight, None, None, None, options, class_dim)

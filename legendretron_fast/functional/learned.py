@@ -96,6 +96,7 @@ def legendretron_loss(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
     """The loss of `LegendreTronLoss`, from its `rows`, `scalars`, `width` and `learn_scale`.
@@ -117,7 +118,7 @@ def legendretron_loss(
         learn_scale=learn_scale,
     )
     pairs = None if link is None else _stack_link(link, backend)
-    return row_loss(input, target, weight, rows, scalars, pairs, options)
+    return row_loss(input, target, weight, rows, scalars, pairs, options, class_dim)
 
 
 def canonical_link_loss(
@@ -133,6 +134,7 @@ def canonical_link_loss(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
     """The loss of the link φ(t) = Σ_k weights_k · exp(rates_k · t), for any positive pairs.
@@ -152,7 +154,14 @@ def canonical_link_loss(
         objective=objective,
     )
     return row_loss(
-        input, target, weight, None, None, _stack_link((weights, rates), backend), options
+        input,
+        target,
+        weight,
+        None,
+        None,
+        _stack_link((weights, rates), backend),
+        options,
+        class_dim,
     )
 
 

@@ -29,6 +29,7 @@ def entmax_loss(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     softcap: float | None = None,
+    class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
     """⟨z, p − y⟩ + H(p) − H(y), with p = entmax(z) and the Tsallis entropy H."""
@@ -41,7 +42,7 @@ def entmax_loss(
         backend=backend,
         alpha=alpha,
     )
-    return row_loss(input, target, weight, None, None, None, options)
+    return row_loss(input, target, weight, None, None, None, options, class_dim)
 
 
 def sparsemax_loss(
@@ -53,6 +54,7 @@ def sparsemax_loss(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     softcap: float | None = None,
+    class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
     """`entmax_loss` at `alpha=2`."""
@@ -65,4 +67,4 @@ def sparsemax_loss(
         backend=backend,
         alpha=2.0,
     )
-    return row_loss(input, target, weight, None, None, None, options)
+    return row_loss(input, target, weight, None, None, None, options, class_dim)

@@ -58,7 +58,7 @@ class Call:
             )
         if asked["ignore_index"] != loss.ignore_index:
             target = target.masked_fill(target == asked["ignore_index"], loss.ignore_index)
-        settings = {"reduction": asked["reduction"]}
+        settings = {"reduction": asked["reduction"], "class_dim": 1}
         if asked["label_smoothing"] and not loss.label_smoothing:
             settings["label_smoothing"] = asked["label_smoothing"]
 
@@ -119,7 +119,9 @@ def _unfused(loss: MulticlassLoss, settings: dict[str, Any], *tensors: Tensor) -
 
 
 def _log_prob(loss: Any, rows: Tensor) -> Tensor:
-    return loss.log_prob(rows)
+    dim = loss.class_dim
+    dims = max(2, dim + 1, -dim)
+    return loss.log_prob(rows[(None,) * (dims - 2)].movedim(-1, dim)).movedim(dim, -1)
 
 
 class Labels(Tagged):

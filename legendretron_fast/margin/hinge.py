@@ -17,6 +17,7 @@ def weston_watkins_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
     softcap: float | None = None,
+    class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
     """The functional form of `WestonWatkinsLoss`."""
@@ -27,7 +28,7 @@ def weston_watkins_loss(
         softcap=softcap,
         backend=backend,
     )
-    return row_loss(input, target, weight, None, None, None, options)
+    return row_loss(input, target, weight, None, None, None, options, class_dim)
 
 
 def crammer_singer_loss(
@@ -38,6 +39,7 @@ def crammer_singer_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
     softcap: float | None = None,
+    class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
     """The functional form of `CrammerSingerLoss`."""
@@ -48,7 +50,7 @@ def crammer_singer_loss(
         softcap=softcap,
         backend=backend,
     )
-    return row_loss(input, target, weight, None, None, None, options)
+    return row_loss(input, target, weight, None, None, None, options, class_dim)
 
 
 def lee_lin_wahba_loss(
@@ -59,6 +61,7 @@ def lee_lin_wahba_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
     softcap: float | None = None,
+    class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
     """The functional form of `LeeLinWahbaLoss`."""
@@ -69,7 +72,7 @@ def lee_lin_wahba_loss(
         softcap=softcap,
         backend=backend,
     )
-    return row_loss(input, target, weight, None, None, None, options)
+    return row_loss(input, target, weight, None, None, None, options, class_dim)
 
 
 class _HingeLoss(MulticlassLoss):
@@ -82,9 +85,10 @@ class _HingeLoss(MulticlassLoss):
         ignore_index: int = -100,
         reduction: str = "mean",
         softcap: float | None = None,
+        class_dim: int = 1,
         backend: str = "auto",
     ) -> None:
-        super().__init__(weight, ignore_index, reduction, 0.0, 0.0, softcap, backend)
+        super().__init__(weight, ignore_index, reduction, 0.0, 0.0, softcap, backend, class_dim)
         self._validate()
 
     def _options(self) -> Options:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import shapes
 from .._core.allowed import best_class
 from .._core.checks import check_options
 from .._core.torch_state import Loss
@@ -24,6 +25,7 @@ class MulticlassLoss(Loss, LoadsWhole):
     """
 
     weight: Tensor | None
+    class_dim = 1  # for a module that was pickled without one
 
     def __init__(
         self,
@@ -34,6 +36,7 @@ class MulticlassLoss(Loss, LoadsWhole):
         z_loss: float,
         softcap: float | None,
         backend: str,
+        class_dim: int = 1,
     ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
@@ -43,6 +46,8 @@ class MulticlassLoss(Loss, LoadsWhole):
         self.z_loss = z_loss
         self.softcap = softcap
         self.backend = backend
+        shapes.check_class_dim(class_dim)
+        self.class_dim = int(class_dim)
 
     def _options_of(self, loss: str, **own: Any) -> Options:
         """The options that every loss has, with the name and the further fields of this one."""
@@ -67,6 +72,9 @@ class MulticlassLoss(Loss, LoadsWhole):
         self.label_smoothing, self.z_loss = float(self.label_smoothing), float(self.z_loss)
         self.softcap = None if self.softcap is None else float(self.softcap)
 
+    def _dim(self, input: Tensor) -> int:
+        return shapes.class_dim(input, self.class_dim)
+
     def _learned(self) -> Learned:
         return None, None, None
 
@@ -79,7 +87,9 @@ class MulticlassLoss(Loss, LoadsWhole):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         self._observe(input, target)
-        return row_loss(input, target, self.weight, *self._learned(), self._options())
+        return row_loss(
+            input, target, self.weight, *self._learned(), self._options(), self.class_dim
+        )
 
     def predict(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """The most probable class, in the shape of a target.
@@ -89,11 +99,12 @@ class MulticlassLoss(Loss, LoadsWhole):
         all the logits.
         """
         with torch.no_grad():
-            return best_class(self._scores(input), allowed)
+            return best_class(self._scores(input), allowed, self.class_dim)
 
     def extra_repr(self) -> str:
         names = "reduction", "ignore_index", "label_smoothing", "z_loss", "softcap", "backend"
         changed = [n for n in names if getattr(self, n) != Options._field_defaults[n]]
+        changed += ["class_dim"] if self.class_dim != 1 else []
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
 
     def _describe(self, *names: str) -> str:

@@ -1,10 +1,11 @@
 """The exactly canonical learned link."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._core.allowed import rule_out
-from .._core.shapes import class_dim
 from .._ops.operations import SQUASH
 from .._options import Options
 from ..functional._rows import row_map
@@ -43,16 +44,51 @@ class CanonicalLinkLoss(LearnedLoss):
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
         softcap: float | None = None,
+        class_dim: int = 1,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(weight, ignore_index, reduction, label_smoothing, z_loss, softcap, backend)
+        super().__init__(
+            weight, ignore_index, reduction, label_smoothing, z_loss, softcap, backend, class_dim
+        )
         self.terms = terms
         self.objective = objective
         self._set_up(num_classes, terms, device, dtype)
         self._validate()
         self.reset_parameters()
+
+    @classmethod
+    def from_link(
+        cls, source: LearnedLoss, num_classes: int, *, freeze: bool = False, **options: Any
+    ) -> "CanonicalLinkLoss":
+        """A loss for `num_classes` classes that starts from a copy of the link of `source`.
+
+        The rates are kept, and the weights scaled by the ratio of the class counts, so that the
+        floor holds about the same share of the probability.
+
+        Args:
+            source: a `CanonicalLinkLoss`, or a `LegendreTronLoss` with `squash="canonical"`, whose
+                net belongs to its classes and is left behind.
+            freeze: whether the link stays as it is.
+            options: the constructor's, apart from `terms`. `objective`, `device` and `dtype` are
+                by default the source's.
+        """
+        if not isinstance(source, LearnedLoss):
+            raise TypeError(
+                "source must be a CanonicalLinkLoss, or a LegendreTronLoss with "
+                f"squash='canonical'; got {type(source).__name__}"
+            )
+        link: Any = source._required_link().detach()
+        link = link.full_tensor() if hasattr(link, "full_tensor") else link
+        terms = link.shape[1] + 1
+        if (asked := options.pop("terms", terms)) != terms:
+            raise ValueError(f"the source's link has {terms} terms, got terms={asked}")
+        defaults = {"objective": source.objective, "device": link.device, "dtype": link.dtype}
+        loss = cls(num_classes, terms=terms, **defaults | options)
+        with torch.no_grad():
+            loss._required_link().copy_(link)  # it holds log(C · w), and so needs no scaling
+        return loss.requires_grad_(not freeze)
 
     def reset_parameters(self) -> None:
         self._reset_link()
@@ -68,7 +104,7 @@ class CanonicalLinkLoss(LearnedLoss):
         self._scores(input)
 
     def _scores(self, input: Tensor) -> Tensor:
-        dim = class_dim(input)
+        dim = self._dim(input)
         if input.shape[dim] != self.num_classes:
             raise ValueError(
                 f"input has {input.shape[dim]} classes along dimension {dim} of "
@@ -81,8 +117,8 @@ class CanonicalLinkLoss(LearnedLoss):
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities, in the shape of `input`."""
-        scores = rule_out(self._scores(input), allowed)
-        return row_map(SQUASH, scores, (self.link,), self._options())
+        scores = rule_out(self._scores(input), allowed, self.class_dim)
+        return row_map(SQUASH, scores, (self.link,), self._options(), self._dim(input))
 
     def extra_repr(self) -> str:
         return self._describe("num_classes", "terms", "objective")

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from .._core.allowed import rule_out
-from .._core.shapes import class_dim
 from .._core.torch_state import legacy_reduction
 from .._ops.operations import SQUASH
 from .._options import Options
@@ -26,11 +25,14 @@ class CrossEntropyLoss(MulticlassLoss):
         *,
         z_loss: float = 0.0,
         softcap: float | None = None,
+        class_dim: int = 1,
         backend: str = "auto",
     ) -> None:
         if size_average is not None or reduce is not None:
             reduction = legacy_reduction(size_average, reduce)
-        super().__init__(weight, ignore_index, reduction, label_smoothing, z_loss, softcap, backend)
+        super().__init__(
+            weight, ignore_index, reduction, label_smoothing, z_loss, softcap, backend, class_dim
+        )
         self._validate()
 
     def _options(self) -> Options:
@@ -38,8 +40,8 @@ class CrossEntropyLoss(MulticlassLoss):
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities, in the shape of `input`."""
-        dim, options = class_dim(input), with_result_dtype(self._options(), input)
-        z = rule_out(pipeline.net(input, None, None, options), allowed)
+        dim, options = self._dim(input), with_result_dtype(self._options(), input)
+        z = rule_out(pipeline.net(input, None, None, options), allowed, dim)
         return z.log_softmax(dim, dtype=options.out_dtype)
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
@@ -59,9 +61,12 @@ class EntmaxLoss(MulticlassLoss):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         softcap: float | None = None,
+        class_dim: int = 1,
         backend: str = "auto",
     ) -> None:
-        super().__init__(weight, ignore_index, reduction, label_smoothing, 0.0, softcap, backend)
+        super().__init__(
+            weight, ignore_index, reduction, label_smoothing, 0.0, softcap, backend, class_dim
+        )
         self.alpha = float(alpha)
         self._validate()
 
@@ -70,7 +75,8 @@ class EntmaxLoss(MulticlassLoss):
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Probabilities, in the shape of `input`."""
-        return row_map(SQUASH, rule_out(input, allowed), (None,), self._options())
+        dim = self._dim(input)
+        return row_map(SQUASH, rule_out(input, allowed, dim), (None,), self._options(), dim)
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities: −inf, with no gradient, outside the support."""
@@ -92,6 +98,7 @@ class SparsemaxLoss(EntmaxLoss):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         softcap: float | None = None,
+        class_dim: int = 1,
         backend: str = "auto",
     ) -> None:
         super().__init__(
@@ -101,5 +108,6 @@ class SparsemaxLoss(EntmaxLoss):
             reduction=reduction,
             label_smoothing=label_smoothing,
             softcap=softcap,
+            class_dim=class_dim,
             backend=backend,
         )

@@ -69,7 +69,7 @@ class LearnedLoss(MulticlassLoss, Versioned):
         These terms put a floor under every class. Under label noise the share nears the noise rate.
         """
         link, z = self._required_link(), self._link_input(input)
-        z = z.movedim(min(1, z.dim() - 1), -1).to(accumulator(z.dtype))
+        z = z.movedim(self._dim(z), -1).to(accumulator(z.dtype))
         w, s = canonical.pinned_pairs(link.to(z.dtype), self.num_classes)
         return canonical.term_shares(z, w, s)[..., :-1].sum(-1)
 

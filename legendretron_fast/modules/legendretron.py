@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._core.allowed import rule_out
 from .._core.checks import check_choice, check_loss, check_net_size
 from .._core.net_layout import scalar_count
-from .._core.shapes import as_rows, class_dim
+from .._core.shapes import as_rows
 from .._ops.operations import NET, SQUASH
 from .._options import NET_LOSSES, TRAITS, Options, accumulator
 from ..functional._rows import row_map, with_result_dtype
@@ -60,11 +60,14 @@ class LegendreTronLoss(LearnedLoss):
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
         softcap: float | None = None,
+        class_dim: int = 1,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(weight, ignore_index, reduction, label_smoothing, z_loss, softcap, backend)
+        super().__init__(
+            weight, ignore_index, reduction, label_smoothing, z_loss, softcap, backend, class_dim
+        )
         check_net_size(blocks, width, depth)
         check_choice("squash", squash, NET_LOSSES)
         check_choice("init", init, ("identity", "paper"))
@@ -142,35 +145,35 @@ class LegendreTronLoss(LearnedLoss):
         if not (self._pending and paper.is_due(self)):
             return
         paper.check_can_start(self)
-        x, target, _ = as_rows(input, target)
+        x, target, _ = as_rows(input, target, self.class_dim)
         options = self._options()
         check_loss(x, target, self.weight, *self._learned(), options)
         paper.initialise(self, x, target, options)
 
     def _link_input(self, input: Tensor) -> Tensor:
-        class_dim(input)
+        dim = self._dim(input)
         options = self._options()._replace(out_dtype=accumulator(input.dtype))
-        return row_map(NET, input, (self.rows, self.scalars), options)
+        return row_map(NET, input, (self.rows, self.scalars), options, dim)
 
     def _scores(self, input: Tensor) -> Tensor:
         z = self._link_input(input)
         if not TRAITS[self.squash].fixed_class:
             return z
-        dim = class_dim(z)
+        dim = self._dim(z)
         return torch.cat([z, torch.zeros_like(z.narrow(dim, 0, 1))], dim)
 
     def net(self, input: Tensor) -> Tensor:
         """z: the logits after the softcap and the monotone net."""
-        return row_map(NET, input, (self.rows, self.scalars), self._options())
+        return row_map(NET, input, (self.rows, self.scalars), self._options(), self._dim(input))
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities of all C classes, which lie where `input` has its classes."""
-        z = rule_out(self._scores(input), allowed)
+        z = rule_out(self._scores(input), allowed, self.class_dim)
         dtype = with_result_dtype(self._options(), input).out_dtype or input.dtype
         if self.link is None:
-            return z.log_softmax(class_dim(z)).to(dtype)
+            return z.log_softmax(self._dim(z)).to(dtype)
         options = self._options()._replace(softcap=None, out_dtype=dtype)
-        return row_map(SQUASH, z, (self.link,), options)
+        return row_map(SQUASH, z, (self.link,), options, self._dim(z))
 
     def extra_repr(self) -> str:
         return self._describe(

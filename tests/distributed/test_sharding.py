@@ -61,6 +61,7 @@ def test_uneven_local_shards(ranks, loss, case):
 
 def test_other_shapes_and_dtypes(ranks):
     ranks.run(checks.other_shapes_and_dtypes)
+    ranks.run(checks.classes_last)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

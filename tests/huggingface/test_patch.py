@@ -125,6 +125,17 @@ def test_other_losses_and_their_options(loss):
     assert_close(model(inputs["input_ids"]).logits.flatten(0, 1), scores)
 
 
+@pytest.mark.parametrize("class_dim", [-1, 0, 2])
+@pytest.mark.parametrize("name", ["llama", "bert token"])
+def test_the_model_knows_where_its_classes_are(name, class_dim):
+    usual, model = (
+        tiny.pair(name, tiny.learned(tiny.classes(name), class_dim=dim))[1]
+        for dim in (1, class_dim)
+    )
+    assert_same_step(usual, model, tiny.batch(name))
+    assert_close(*(m.eval()(**tiny.batch(name))[:2] for m in (usual, model)))
+
+
 def _masked_in_place(logits):
     rows = logits.view(-1, VOCABULARY)
     logits[..., 5] = -20.0

@@ -94,6 +94,20 @@ def other_shapes_and_dtypes():
         assert torch.equal(criterion.predict(spread(x, dim)), unsharded.predict(x))
 
 
+def classes_last():
+    criterion = lf.LegendreTronLoss(CLASSES, init="paper", class_dim=-1, dtype=torch.float64)
+    unsharded = copy.deepcopy(criterion)
+    shard_classes(criterion, mesh())
+    x, y = torch.randn(4, 5, CLASSES, dtype=torch.float64), torch.randint(CLASSES, (4, 5))
+    assert_close(whole(evaluate(criterion, spread(x, 2), y)), evaluate(unsharded, x, y), 1e-9)
+    for allowed in None, torch.arange(CLASSES) % 3 == 0:
+        expected = unsharded.predict(x, allowed=allowed)
+        assert torch.equal(criterion.predict(spread(x, 2), allowed=allowed), expected)
+    assert (
+        lf.CanonicalLinkLoss.from_link(shard_classes(lf.CanonicalLinkLoss(9), mesh()), 4).terms == 3
+    )
+
+
 def dtensor_head(loss, reduction, backend=CPU):
     criterion = make_loss(loss, CLASSES, backend, reduction=reduction, weight=torch.rand(CLASSES))
     tensors, y = head_batch(criterion, (2, 5), CLASSES, CPU)
