@@ -46,6 +46,7 @@ def run(script, tmp_path):
         ("aloi_gap", "| max | float64 | 1 |", None),
         ("fair_baselines", "| aloi | pair40% | 1 |", None),
         ("equal_settings", "| iris | 1 |", None),
+        ("link_transfer", "| aloi, 4 | iris, 3 | 50% | 1 |", None),
         ("rare_classes", "| haberman | GEV-canonical | 1 |", None),
         ("training_size", "seeds: 1", "training-size.png"),
         ("omniglot", "| 40% | Both | 1 |", "omniglot.png"),
