@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
+from .call import Call, Operands, Rows, Sizes, row_at, unpack
+from .forward import state_at, store_tile
 from .losses.link import store_link_gradient
 from .net.gradients import (
     add_row_gradients,
@@ -14,48 +16,67 @@ from .net.gradients import (
     store_rows_gradient,
     store_share,
 )
+from .net.rows import load_coefficients
 from .net.scalar_gradients import store_scalars_gradient
-from .numerics import INF, product, store_rounded, widen
-from .records import Outputs, Record, recall_rows, records_of, vector
+from .numerics import INF, finite_below, store_rounded, widen
+from .products import add_product, digits, joined, load_factor, product, transposed
+from .records import Fields, Record, Subtotals, for_live, recall, recall_rows, state_of, vector
 from .runtime import span
-from .tiles import (
-    Call,
-    Operands,
-    Rows,
-    call_scalars,
-    class_weights,
-    form_tile,
-    project_up,
-    read_coefficients,
-    read_columns,
-    read_mass,
-)
+from .targets import class_weights, read_mass, weigh
+from .tiles import Tile, form_tile, read_columns, read_logits
 
 
 class Upstream(NamedTuple):
     """The gradient of the reduced loss, or of each row's. A map has its own as the target."""
 
-    total: Any = None
-    divisor: Any = None
-    by_row: Any = None
-    stride: Any = None
+    shared: tensor
+    by_row: Any
+    stride: tensor
 
 
 @triton.jit
-def _shared_upstream(upstream: Upstream, C: tl.constexpr) -> tensor:
-    g = tl.full((), 1, C.acc)
-    if upstream.total is not None:
-        g = widen(tl.load(upstream.total), C.acc) / tl.load(upstream.divisor)
-    return g
-
-
-@triton.jit
-def _upstream(upstream: Upstream, shared: tensor, rows: Rows, C: tl.constexpr) -> tensor:
-    g = shared
+def _upstream(upstream: Upstream, rows: Rows, C: tl.constexpr) -> tensor:
+    g = upstream.shared
     if upstream.by_row is not None:
-        pointer = upstream.by_row + rows.index * upstream.stride
+        pointer = row_at(upstream.by_row, rows, upstream.stride)
         g = widen(tl.load(pointer, rows.inside, other=0.0), C.acc)
-    return tl.where(rows.bad, INF - INF, tl.where(rows.live, g, 0.0))[:, None]
+    return for_live(rows, g)
+
+
+@triton.jit
+def logits_gradient(
+    call: Call,
+    rows: Rows,
+    state: "Fields",
+    g: tensor,
+    tile: Tile,
+    mass: tensor,
+    GRADIENT: tl.constexpr,
+    C: tl.constexpr,
+) -> tensor:
+    """g · dz. Nothing flows into an ignored row, or through the net or the softcap into −inf."""
+    dz = GRADIENT(call, rows, state, g, tile, mass, C)
+    if C.net is None:
+        dz = tl.where(tile.open & rows.live[:, None] if C.capped else rows.live[:, None], dz, 0.0)
+    elif C.dense:  # `_strip` has made the ignored rows −inf, and only spread mass reaches that
+        dz = tl.where(tile.open, dz, 0.0)
+    return dz
+
+
+@triton.jit
+def through_cap(call: Call, tile: Tile, dx: tensor, C: tl.constexpr) -> tensor:
+    if C.capped:
+        squashed = tile.x * (1 / call.softcap)
+        dx = tl.where(tile.masked | (dx == 0), dx, dx * (1 - squashed * squashed))
+    return dx
+
+
+@triton.jit
+def _select_after(masked: tensor, zeros: tensor, x: tensor) -> tensor:
+    """`x` without its masks. Given a plain 0, Triton would find them again in a second layout."""
+    BITS: tl.constexpr = tl.int64 if x.dtype == tl.float64 else tl.int32
+    bits = tl.where(masked, zeros.to(BITS, bitcast=True), x.to(BITS, bitcast=True))
+    return bits.to(x.dtype, bitcast=True)
 
 
 @triton.jit
@@ -76,11 +97,10 @@ def _sum_rows(
         totals = no_row_gradients(C)
     if C.terms > 0:
         link = tl.full((SIZE, 2 * C.record.term_lanes), 0, C.acc)
-    shared = _shared_upstream(upstream, C)
     for block in span(summer, (call.n - 1) // SIZE + 1, summers, num_stages=1):
         rows = recall_rows(call, state, block, SIZE, C)
-        g = _upstream(upstream, shared, rows, C)
-        record = Record(records_of(state, rows, C).pointer, rows.live)
+        g = _upstream(upstream, rows, C)[:, None]
+        record = Record(state_of(state, rows, C).pointer, rows.live)
         if C.net is not None:
             totals = add_row_gradients(call, rows, record, g, chunk, totals, C)
         if C.terms > 0:
@@ -98,11 +118,14 @@ def _strip(
     call: Call,
     state: tensor,
     upstream: Upstream,
-    out: Outputs,
+    d_x: tensor,
+    d_target: tensor,
+    out: Subtotals,
     program: tensor,
     groups: tensor,
     GRADIENT: tl.constexpr,
     CLASS_LOSS: tl.constexpr,
+    SHARES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """Walk down one strip of columns, through every `groups`-th block of rows."""
@@ -111,112 +134,157 @@ def _strip(
     strips = (width + (C.tiles.columns - 1)) // C.tiles.columns
     group = program // strips
     columns = read_columns(call, program % strips * C.tiles.columns, C)
-    column = columns.index[None, :]
+    # A shared upstream gradient joins A, and xᵀ du at the end, so that du serves as it is stored.
     if C.net is not None:
-        before = tl.load(call.ops.table + NET.table.before + tl.arange(0, NET.lanes))
-    if out.shares is not None:
-        d_units = tl.full((C.tiles.columns, NET.lanes), 0, C.acc)
-        d_bias = tl.full((C.tiles.columns,), 0, C.acc)
-        d_scale = tl.full((C.tiles.columns,), 0, C.acc)
-    shared = _shared_upstream(upstream, C)
-    for block in span(group, (call.n - 1) // C.tiles.rows + 1, groups):
+        back = transposed(digits(upstream.shared * joined(columns.units), C.digits.small))
+    if SHARES:
+        by_dz = tl.full((C.tiles.columns, NET.lanes), 0, C.acc)
+        by_x = by_dz
+        d_bias = tl.full((C.tiles.rows, C.tiles.columns), 0, C.acc)
+        d_scale = tl.full((C.tiles.rows,), 0, C.acc)
+    for block in span(group, (call.n - 1) // C.tiles.rows + 1, groups, num_stages=C.tiles.stages):
         rows = recall_rows(call, state, block, C.tiles.rows, C)
-        record = records_of(state, rows, C)
-        c = read_coefficients(call, rows, C)
-        tile = form_tile(call, rows, c, columns, C)
-        g = _upstream(upstream, shared, rows, C)
+        fields, g = recall(state, rows, C).fields, _upstream(upstream, rows, C)
+        logits, c = read_logits(call, rows, columns.index, C), g
+        if C.net is not None:
+            logits, c = tl.where(rows.live[:, None], logits, -INF), load_coefficients(call, rows, C)
+        tile = form_tile(call, logits, c, columns, C)
         mass = read_mass(call, rows, tile, C) if C.dense else g
-        if out.target is not None:
+        if d_target is not None:
+            column = columns.index[None, :]
             factor = (1 - call.smoothing) * class_weights(call, columns.index, C)
             store_rounded(
-                out.target + rows.index[:, None] * width + column,
-                g * factor * CLASS_LOSS(call, record, tile, mass, C),
+                row_at(d_target, rows, width)[:, None] + column,
+                g[:, None] * factor * CLASS_LOSS(call, fields, tile, mass, C),
                 rows.inside[:, None] & (column < width),
             )
 
-        flows = rows.live[:, None] & (column < call.logits)
-        if C.net is not None or C.capped:
-            flows &= tile.open
-        dz = tl.where(flows, g * GRADIENT(call, rows, record, tile, mass, C), 0.0)
+        dz = logits_gradient(call, rows, fields, g, tile, mass, GRADIENT, C)
         dx = dz
         if C.net is not None:
-            dq = vector(record, C.record.units + NET.lanes, NET.lanes)
-            du = tl.where(rows.live[:, None], g * dq * before[None, :], 0.0)
-            if out.shares is not None:
-                d_units += product(tl.trans(dz), c, C)
-                d_units += product(tl.trans(tile.x), du, C, C.exact)
-                d_bias += tl.sum(dz, 0)
-                if NET.learn_scale:
-                    d_scale += tl.sum(dz * tile.unmasked, 0)
-            dx = tl.where(flows, columns.alpha * dz + project_up(du, columns, C), 0.0)
-        if out.x is not None:
-            if C.capped:
-                squashed = tile.x * (1 / call.softcap)
-                dx *= 1 - squashed * squashed
-            mask = rows.inside[:, None] & (column < call.logits)
-            store_rounded(out.x + rows.index[:, None] * call.logits + column, dx, mask)
-    if out.shares is not None:
-        share = out.shares + group.to(tl.int64) * (NET.units + 1) * call.logits
+            adjoint = state_of(state, rows, C).pointer + (C.record.units + 2 * NET.lanes)
+            du = load_factor(adjoint, rows.inside, C)
+            if upstream.by_row is not None:
+                du = digits(g[:, None] * joined(du), C.digits.small)
+            direct = columns.alpha * dz if NET.learn_scale else dz
+            dx = tl.where(tile.masked, dz, add_product(direct, du, back, C))
+        if d_x is not None:
+            store_tile(call, d_x, rows, tile, through_cap(call, tile, dx, C))
+        if SHARES:
+            X_DIGITS: tl.constexpr = min(C.digits.logits, C.digits.small)
+            dz = tl.where(tile.masked, 0.0, dz)
+            x = digits(_select_after(tile.masked, dz, tile.x), X_DIGITS)
+            by_dz = add_product(by_dz, transposed(digits(dz, C.digits.dz)), c, C)
+            # A product that is still under way when the loop turns makes ptxas serialise them all.
+            by_x += product(transposed(x), du)
+            # From dz as it is: at the start, ℓ's part of a gain's gradient cancels the units'.
+            d_bias += dz
+            if NET.learn_scale:
+                d_scale += tl.sum(dz * finite_below(tile.z), 1)
+    if SHARES:
+        own = out.shares + group.to(tl.int64) * (NET.units + 1) * call.logits
         trace = out.traces + program.to(tl.int64) * NET.trace
-        store_share(call, share, trace, columns.index, d_units, d_bias, tl.sum(d_scale), NET)
+        sums = by_dz + weigh(by_x, upstream.shared), tl.sum(d_bias, 0), tl.sum(d_scale)
+        store_share(call, own, trace, columns.index, *sums, NET)
 
 
-@triton.jit(do_not_specialize=["n", "summers", "groups"])
+@triton.jit(do_not_specialize=["n", "stride", "summers", "groups"])
 def backward(
     ops: Operands,
+    scratch: tensor,
+    grad: tensor,
+    by_row: tensor,
+    d_x: tensor,
+    d_target: tensor,
+    sizes: Sizes,
     n: tl.int32,
     smoothing: tl.float64,
     z_loss: tl.float64,
     softcap: tl.float64,
     eps: tl.float64,
-    state: tensor,
-    upstream: Upstream,
-    out: Outputs,
+    expected: tl.float64,
+    state: tl.int64,
+    shares: tl.int64,
+    traces: tl.int64,
+    sums: tl.int64,
+    stride: tl.int64,
     summers: tl.int32,
     groups: tl.int32,
     GRADIENT: tl.constexpr,
     CLASS_LOSS: tl.constexpr,
+    SHARES: tl.constexpr,
+    SUMS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """Reads the logits and writes their gradient, with partial sums for the parameters'.
 
     The first programs, `summers` for each chunk of units, add up per-row gradients. Each of the
-    others has a strip of columns and one of `groups` sets of rows, so ∂A needs no atomics.
+    others has a strip of columns and one of `groups` sets of rows, so ∂A needs no atomics. They
+    do nothing if `whole_rows` has written `d_x`, and `expected` the right upstream gradient.
     """
-    call = Call(ops, n, *call_scalars(ops, (smoothing, z_loss, softcap, eps), C))
+    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, (smoothing, z_loss, softcap, eps), C))
+    shared, done = tl.full((), 1, C.acc), False
+    if grad is not None:
+        given, divisor = widen(tl.load(grad), C.acc), tl.load(ops.saved)
+        shared = given / divisor
+        if C.net is None:
+            done = (given == 1) & (divisor == tl.full((), expected, C.acc))
+    upstream = Upstream(shared, by_row, stride)
+    records = state_at(call, scratch, state)
+    out = Subtotals(scratch + shares, scratch + traces, scratch + sums)
     program = tl.program_id(0)
-    if out.sums is not None:
-        summing = summers * C.net.chunks if C.net is not None else summers
-        if program < summing:
-            _sum_rows(call, state, upstream, out.sums, program, summers, C)
-        else:
-            _strip(call, state, upstream, out, program - summing, groups, GRADIENT, CLASS_LOSS, C)
-    else:
-        _strip(call, state, upstream, out, program, groups, GRADIENT, CLASS_LOSS, C)
+    if SUMS:
+        program -= summers * C.net.chunks if C.net is not None else summers
+        if program < 0:
+            _sum_rows(call, records, upstream, out.sums, tl.program_id(0), summers, C)
+    if (program >= 0) & (done == 0):
+        _strip(
+            call,
+            records,
+            upstream,
+            d_x,
+            d_target,
+            out,
+            program,
+            groups,
+            GRADIENT,
+            CLASS_LOSS,
+            SHARES,
+            C,
+        )
 
 
-@triton.jit(do_not_specialize=["summers", "groups", "traces"])
+@triton.jit(do_not_specialize=["summers", "groups", "count"])
 def parameters(
-    ops: Operands,
-    partial: Outputs,
-    summers: tl.int32,
-    groups: tl.int32,
-    traces: tl.int32,
+    rows: tensor,
+    scalars: tensor,
+    link: tensor,
+    saved: tensor,
+    scratch: tensor,
     d_rows: tensor,
     d_scalars: tensor,
     d_link: tensor,
+    sizes: Sizes,
+    shares: tl.int64,
+    traces: tl.int64,
+    sums: tl.int64,
+    summers: tl.int32,
+    groups: tl.int32,
+    count: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """Reads what `backward` added up, and writes the gradients of the raw parameters.
+    """Reads what `backward` added up, with `count` traces, and writes the parameters' gradients.
 
     Program 0 has the net's scalars and the link. The others share the net's rows.
     """
-    call = Call(ops, summers, *call_scalars(ops, (0.0, 0.0, 0.0, 0.0), C))
+    ops = Operands(None, None, None, rows, scalars, link, saved)
+    call = Call(ops, sizes, *unpack(saved, sizes, summers, (0.0, 0.0, 0.0, 0.0), C))
+    partial = Subtotals(scratch + shares, scratch + traces, scratch + sums)
     program = tl.program_id(0)
     if program == 0:
         if d_scalars is not None:
-            store_scalars_gradient(call, partial, summers, traces, d_scalars, C)
+            store_scalars_gradient(call, partial, summers, count, d_scalars, C)
         if d_link is not None:
             store_link_gradient(call, partial.sums + C.record.link_sums, summers, d_link, C)
     elif d_rows is not None:
-        store_rows_gradient(call, partial, summers, groups, traces, d_rows, program - 1, C)
+        store_rows_gradient(call, partial, summers, groups, count, d_rows, program - 1, C)

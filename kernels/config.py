@@ -6,11 +6,14 @@ Nothing here depends on the number of rows, so a new batch size compiles nothing
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
+
 from legendretron_fast._core.net_layout import scalar_count
 
 # An H100's. It is not read from the device, so that every card and rank sums in the same order.
 MULTIPROCESSORS = 132
-FIELDS = 8  # scalars at the head of a row's record
+HEADER = 4  # entries that open `saved`: the mean's divisor, repeated to keep the rest aligned
+FIELDS = 8  # scalars at the head of a row's state
 CHUNK = 16  # units that a product with an R × R matrix takes at a time: the least that tl.dot does
 
 
@@ -69,8 +72,11 @@ class Net(NamedTuple):
     lanes: int  # R, padded to a tile
     block_lanes: int  # blocks, padded to a tile
     chunks: int
+    digits: int  # of a factor that is stored ready for products: see `products.store_factor`
+    factor: int  # width of such a factor
+    pad: int  # the stored columns of A and b are whole tiles of this width
     projection: int  # width of a row's projections and its sum
-    hidden: int  # width of a row's q, t, d and c
+    hidden: int  # width of a row's q, t and d, and its factor c
     trace: int  # width of what a backward program adds up over its classes
     raw: RawLayout
     table: TableLayout
@@ -81,9 +87,12 @@ def _starts(first: int, sizes: list[int]) -> list[int]:
 
 
 @cache
-def describe_net(blocks: int, width: int, depth: int, centered: bool, learn_scale: bool) -> Net:
+def describe_net(
+    blocks: int, width: int, depth: int, centered: bool, learn_scale: bool, digits: int
+) -> Net:
     units, linked = blocks * width * depth, (depth - 1) * (width // 2)
     lanes, block_lanes = power_of_two(units, CHUNK), power_of_two(blocks, CHUNK)
+    factor = lanes * max(digits, 2) // 2
     raw = _starts(3, [width, width * depth, linked, linked, linked])
     table = [lanes] * 6 + [block_lanes] * 3 + [lanes * lanes] * 3 + [block_lanes * lanes] * 2
     return Net(
@@ -97,8 +106,11 @@ def describe_net(blocks: int, width: int, depth: int, centered: bool, learn_scal
         lanes=lanes,
         block_lanes=block_lanes,
         chunks=lanes // CHUNK,
+        digits=digits,
+        factor=factor,
+        pad=0,
         projection=lanes + 4,
-        hidden=4 * lanes,
+        hidden=3 * lanes + factor,
         trace=lanes + block_lanes + 1,
         raw=RawLayout._make([*raw, scalar_count(width, depth)]),
         table=TableLayout._make(_starts(0, table)),
@@ -106,10 +118,7 @@ def describe_net(blocks: int, width: int, depth: int, centered: bool, learn_scal
 
 
 class RecordLayout(NamedTuple):
-    """A row's record: `FIELDS` scalars, two vectors over the link's terms, two over the units.
-
-    Partial results of a sweep and the state that the backward pass reads both have this form.
-    """
+    """A row's state: `FIELDS` scalars, two vectors over the link's terms, then dd, dq and du."""
 
     term_lanes: int
     terms: int  # where the vectors start
@@ -121,64 +130,117 @@ class RecordLayout(NamedTuple):
 
 
 @cache
-def describe_record(terms: int, lanes: int) -> RecordLayout:
+def describe_record(terms: int, net: Net | None) -> RecordLayout:
+    lanes, factor = (net.lanes, net.factor) if net else (0, 0)
     term_lanes = power_of_two(terms, 2) if terms else 0
     units, link_sums = FIELDS + 2 * term_lanes, 2 * lanes * lanes + 4 * lanes
-    return RecordLayout(
-        term_lanes, FIELDS, units, units + 2 * lanes, link_sums, link_sums + 2 * term_lanes
-    )
+    size, sums = units + 2 * lanes + factor, link_sums + 2 * term_lanes
+    return RecordLayout(term_lanes, FIELDS, units, size, link_sums, sums)
+
+
+class Digits(NamedTuple):
+    """How many bfloat16 digits stand for each kind of factor in a product. See `products.py`.
+
+    Three hold a float32, two a float16 and one a bfloat16. None at all leaves the factor as it is.
+    """
+
+    logits: int = 0
+    exact: int = 0  # A in A x, which feels the logits' common offset unless it is centred
+    small: int = 0  # A elsewhere, c and du
+    mass: int = 0  # tiles of probabilities, whose products reach the logits' gradient
+    dz: int = 0  # whose products reach only the parameters' gradients
+
+
+def stored_digits(dtype: torch.dtype) -> int:
+    return 3 if dtype is torch.float32 else 2
+
+
+def choose_digits(dtype: torch.dtype, net: Net, capped: bool, dense: bool, tf32: bool) -> Digits:
+    if dtype is torch.float32:
+        return Digits(3, 3, 2, 2, 2) if tf32 else Digits(3, 3, 3, 3, 3)
+    own = 1 if dtype is torch.bfloat16 else 2
+    # A spread target's product cancels that of the probabilities, so neither may be rounded.
+    return Digits(3 if capped else own, 2 if net.centered else 3, 2, 2 if dense else own, 1)
 
 
 class Tiles(NamedTuple):
     rows: int  # of a tile of logits
     columns: int
     small_rows: int  # for the kernels that see only per-row vectors
-    stages: int  # of the loops' prefetching
+    warps: int = 4
+    stages: int = 1  # of the loops' prefetching
 
 
-@cache
-def gpu_tiles(columns: int, lanes: int, element_size: int, align: int) -> tuple[Tiles, Tiles]:
-    """For kernels that walk along the rows, and for the one that walks down the columns.
+def _plain_tiles(columns: int, light: bool) -> Tiles:
+    """Without a net. A row of up to 8,192 logits is one tile, or 4,096 unless the work is `light`.
 
-    Under a net, each is long on the side that shares what the walk must load beside the logits.
-    They are sized for four warps, no spills and 99 KB of shared memory: see bench/gpu/report.py.
+    A row goes to as few warps as their registers allow, since each repeats the row's scalar work.
     """
-    if not lanes:
-        width = min(power_of_two(columns, 16), 2048)
-        return (Tiles(2048 // width, width, 128, 1),) * 2
-    if element_size == 8:
-        return (Tiles(16, 32 if lanes <= 32 else 16, 16, 1),) * 2
-    # Wider logits, or scalar loads with an address each, leave registers for half the strip.
-    room = 2048 if (element_size, align) == (2, 8) else 1024
-    strip = min(power_of_two(columns, 32), max(32, room // lanes))
-    if lanes <= 32:
-        return Tiles(64, 32, 16, 3), Tiles(16, strip, 16, 3)
-    return Tiles(32, 32, 16, 1), Tiles(16, strip, 16, 1)
+    width = power_of_two(columns, 16)
+    if width > (8192 if light else 4096):
+        return Tiles(1, 4096 if light else 2048, 128)
+    if light:
+        return Tiles(max(1, 1024 // width), width, 128, max(1, width // 2048))
+    return Tiles(max(1, 512 // width), width, 128, max(1, width // 512))
 
 
-def interpreter_tiles(n: int, columns: int, lanes: int) -> tuple[Tiles, Tiles]:
+class Demands(NamedTuple):
+    """What decides a kernel's tiles, beside the number of classes."""
+
+    lanes: int  # of the net, or 0
+    element_size: int
+    light: bool = True  # whether a logit's work takes few registers
+    aligned: bool = True  # whether logits load 8 bytes or more at a time
+    strips: bool = False  # whether it is the backward kernel
+    hopper: bool = True  # whether a product can take its factors from shared memory
+
+
+def _net_tiles(demands: Demands) -> Tiles:
+    """Sized for no spills in the default net and 99 KB of shared memory: see bench/gpu/report.py.
+
+    Hopper's quick tensor-core instruction wants 64 rows.
+    """
+    if demands.element_size == 8:
+        return Tiles(16, 32 if demands.lanes <= 32 else 16, 16)
+    if demands.lanes > 32:
+        return Tiles(32, 32, 16)
+    wide = demands.light and demands.aligned and demands.lanes == CHUNK
+    roomy = wide and demands.element_size == 2 and demands.hopper
+    if demands.strips:
+        return Tiles(64, 64 if roomy else 32, 16, stages=3 if demands.aligned else 1)
+    return Tiles(64, 128 if roomy else 64 if wide else 32, 16, stages=3)
+
+
+def gpu_tiles(columns: int, demands: Demands) -> Tiles:
+    if demands.lanes:
+        return _net_tiles(demands)
+    return _plain_tiles(columns, demands.light and demands.element_size < 8)
+
+
+def interpreter_tiles(n: int, columns: int, lanes: int) -> Tiles:
     """The interpreter pays by the operation, hardly by the element, and compiles nothing."""
     width = min(power_of_two(columns, 2), 2**19 // max(lanes, 16))
     small_rows = min(power_of_two(n, 2), 1024)
-    return (Tiles(min(small_rows, 2**19 // width), width, small_rows, 1),) * 2
+    return Tiles(min(small_rows, 2**19 // width), width, small_rows)
 
 
 class Config(NamedTuple):
     """The constants of a call. Options that are off leave no code behind."""
 
     acc: Any  # the Triton dtype of all arithmetic
-    precision: str  # of `numerics.product`
-    exact: bool  # whether TF32 holds the logits as the net sees them
+    digits: Digits
     align: int  # divides the number of logits and the row strides
     tiles: Tiles
-    record: RecordLayout
+    record: Any  # a RecordLayout
     net: Any  # a Net or None. Triton 3.6 passes it on only through a `tl.constexpr` variable.
-    target: str  # "labels", "probabilities", "gradient" (of a map's result) or "none"
-    dense: bool  # whether the target's mass is spread over the classes
-    smoothed: bool
     capped: bool
-    fixed: int  # 1 if a logit of 0 follows the last column, as under "softmax+"
-    variant: str  # the loss's own choice among its forms
-    terms: int
-    pinned: bool
-    differentiable: bool
+    # The launches that come before the loss leave the rest as they are, and so serve every loss.
+    whole: bool = False  # whether a row is one tile, which stays in registers
+    target: str = "none"  # or "labels", "probabilities" or "gradient" (of a map's result)
+    dense: bool = False  # whether the target is read as a mass on every class
+    smoothed: bool = False
+    fixed: int = 0  # 1 if a logit of 0 follows the last column, as under "softmax+"
+    variant: str = ""  # the loss's own choice among its forms
+    terms: int = 0
+    pinned: bool = False
+    differentiable: bool = False

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
+from legendretron_fast._ops.operations import result_shape
+from legendretron_fast._ops.plan import Gradients, Operands, Plan, empty_gradients
 from legendretron_fast._options import Options, accumulator
 from legendretron_fast.reference import gev as reference
 
@@ -17,6 +19,7 @@ from . import runtime
 from .config import MULTIPROCESSORS, ceil_div, power_of_two
 from .numerics import INF, expm1, finite_below, log1p, store_rounded, widen
 from .runtime import span
+from .schedule import Schedule
 
 _SWITCH = tl.constexpr(reference._SWITCH)
 _LARGEST_LOG_T = tl.constexpr(reference._LARGEST_LOG_T)
@@ -129,12 +132,12 @@ def _excesses(
 @triton.jit(do_not_specialize=["n", "period", "pos_period"])
 def gev_losses(
     arrays: _Arrays,
+    out: tensor,
     n: tl.int64,
     period: tl.int64,
     pos_period: tl.int64,
     xi: tl.float64,
     c: tl.float64,
-    out: tensor,
     C: tl.constexpr,
 ) -> None:
     """Writes the losses, or each program's sum of them. The programs take blocks in turn."""
@@ -156,7 +159,7 @@ def gev_losses(
 
 @triton.jit(do_not_specialize=["count", "divisor"])
 def gev_total(
-    subtotals: tensor, count: tl.int32, divisor: tl.int64, out: tensor, LANES: tl.constexpr
+    subtotals: tensor, out: tensor, count: tl.int32, divisor: tl.int64, LANES: tl.constexpr
 ) -> None:
     """One program adds the subtotals."""
     index = tl.arange(0, LANES)
@@ -167,14 +170,14 @@ def gev_total(
 @triton.jit(do_not_specialize=["n", "period", "pos_period"])
 def gev_gradients(
     arrays: _Arrays,
+    grad: tensor,
+    d_scores: tensor,
+    d_target: tensor,
     n: tl.int64,
     period: tl.int64,
     pos_period: tl.int64,
     xi: tl.float64,
     c: tl.float64,
-    grad: tensor,
-    d_scores: tensor,
-    d_target: tensor,
     C: tl.constexpr,
 ) -> None:
     """Writes the gradients. A program has one block."""
@@ -194,58 +197,50 @@ def gev_gradients(
         _write(d_target, g * (pos_weight * l1 - l0), start, n, C)
 
 
-def _prepare(arrays: _Arrays, options: Options) -> tuple[tuple[Any, ...], _Config]:
-    """The arguments that both passes start with, and the constants."""
-    n, gumbel = arrays.scores.numel(), abs(options.xi) < reference._GUMBEL
-    xi = 0.0 if gumbel else float(options.xi)
-    periods = [1 if weights is None else len(weights) for weights in arrays[2:]]
-    block = min(power_of_two(n, 2), 2**16) if runtime.INTERPRETED else _BLOCK
-    acc = tl.float64 if arrays.scores.dtype is torch.float64 else tl.float32
-    return (arrays, n, *periods, xi, _constant(xi)), _Config(acc, block, gumbel, options.reduction)
+class _Buffers(NamedTuple):
+    arrays: _Arrays
+    result: Any  # or, in the backward pass, its gradient
+    subtotals: Any = None
+    d_scores: Any = None
+    d_target: Any = None
 
 
-def gev_saved_size(*_: object) -> int:
-    return 0
+class GEVLoss(Plan):
+    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
+        input, gumbel = operands[0], abs(options.xi) < reference._GUMBEL
+        n, xi = input.numel(), 0.0 if gumbel else float(options.xi)
+        self.wide, self.dtype = accumulator(input.dtype), options.out_dtype or input.dtype
+        self.shape = tuple(result_shape(operation, input, options))
+        periods = [1 if weights is None else len(weights) for weights in operands[2:]]
+        block = min(power_of_two(n, 2), 2**16) if runtime.INTERPRETED else _BLOCK
+        acc = tl.float64 if self.wide is torch.float64 else tl.float32
+        self.rest = n, *periods, xi, _constant(xi), _Config(acc, block, gumbel, options.reduction)
+        self.blocks, self.backwards = ceil_div(n, block), dict[tuple[Any, ...], Schedule]()
 
+        self.forwards, programs = Schedule(input.device), min(_MOST_PROGRAMS, self.blocks)
+        if options.reduction == "none":
+            self.forwards.add(gev_losses, programs, "arrays result", *self.rest)
+        else:
+            self.forwards.reserve(programs)
+            self.forwards.add(gev_losses, programs, "arrays subtotals", *self.rest)
+            rest = programs, n if options.reduction == "mean" else 1, power_of_two(_MOST_PROGRAMS)
+            self.forwards.add(gev_total, 1, "subtotals result", *rest)
 
-def gev_forward(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    pos_weight: Tensor | None,
-    options: Options,
-    differentiable: bool,
-) -> tuple[Tensor, Tensor]:
-    arguments, config = _prepare(_Arrays(input, target, weight, pos_weight), options)
-    n, reduces = input.numel(), options.reduction != "none"
-    result = input.new_empty(() if reduces else input.shape, dtype=options.out_dtype or input.dtype)
-    saved = input.new_empty(0, dtype=accumulator(input.dtype))
-    programs = min(_MOST_PROGRAMS, ceil_div(n, config.block))
-    out = saved.new_empty(programs) if reduces else result
-    with runtime.on_device_of(input):
-        runtime.launch(gev_losses, programs, *arguments, out, config)
-        if reduces:
-            divisor = n if options.reduction == "mean" else 1
-            lanes = power_of_two(_MOST_PROGRAMS)
-            runtime.launch(gev_total, 1, out, programs, divisor, result, lanes)
-    return result, saved
+    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
+        result = operands[0].new_empty(self.shape, dtype=self.dtype)
+        saved = result.new_empty(0, dtype=self.wide)
+        subtotals = saved.new_empty(self.forwards.scratch)
+        self.forwards.run(_Buffers(_Arrays(*operands), result, subtotals), operands)
+        return result, saved
 
-
-def gev_backward(
-    grad: Tensor,
-    saved: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    pos_weight: Tensor | None,
-    options: Options,
-    needs: Sequence[bool],
-) -> tuple[Tensor | None, ...]:
-    arguments, config = _prepare(_Arrays(input, target, weight, pos_weight), options)
-    d_input = input.new_empty(input.shape) if needs[0] else None
-    d_target = target.new_empty(target.shape) if needs[1] else None
-    programs = ceil_div(input.numel(), config.block)
-    with runtime.on_device_of(input):
-        tensors = grad.contiguous(), d_input, d_target
-        runtime.launch(gev_gradients, programs, *arguments, *tensors, config)
-    return d_input, d_target, None, None
+    def backward(
+        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        grad, grads, key = grad.contiguous(), empty_gradients(operands, needs), (*needs, grad.dtype)
+        schedule = self.backwards.get(key)
+        if schedule is None:
+            schedule = Schedule(grad.device)
+            schedule.add(gev_gradients, self.blocks, "arrays result d_scores d_target", *self.rest)
+            self.backwards[key] = schedule
+        schedule.run(_Buffers(_Arrays(*operands), grad, None, *grads[:2]), (*operands, grad))
+        return grads

@@ -7,6 +7,7 @@ from triton.language import tensor
 from .runtime import INTERPRETED, span
 
 INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
 _ROUND_BY_HAND = tl.constexpr(INTERPRETED)
 
 
@@ -39,6 +40,20 @@ def finite_below(value: tensor) -> tensor:
 
 
 @triton.jit
+def fma(a: tensor, b: tensor, c: tensor) -> tensor:
+    """a b + c, broadcast and rounded once. The compiler fuses nothing: see `schedule.OPTIONS`."""
+    a, b = tl.broadcast(a, b)
+    a, c = tl.broadcast(a, c)
+    return tl.fma(a, tl.broadcast(b, a)[0], c)
+
+
+@triton.jit
+def exp(x: tensor) -> tensor:
+    """Two instructions, where `tl.exp` spends three more on results below 1e-38."""
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
 def log1p(x: tensor) -> tensor:
     """log(1 + x) for finite x > −1. The second term restores what rounding 1 + x lost."""
     u = 1 + x
@@ -49,10 +64,11 @@ def log1p(x: tensor) -> tensor:
 def expm1(x: tensor) -> tensor:
     """exp(x) − 1. Inside ±1/2 it is the Taylor series, to the dtype's precision."""
     TERMS: tl.constexpr = 15 if x.dtype == tl.float64 else 8
+    one = tl.full((), 1, x.dtype)
     series = 1 + x * (1.0 / TERMS)
     for k in tl.static_range(TERMS - 1, 1, -1):
-        series = 1 + x * (1.0 / k) * series
-    return tl.where(tl.abs(x) < 0.5, x * series, tl.exp(x) - 1)
+        series = fma(x * (1.0 / k), series, one)
+    return tl.where(tl.abs(x) < 0.5, x * series, exp(x) - 1)
 
 
 @triton.jit
@@ -69,35 +85,6 @@ def sigmoid(x: tensor) -> tensor:
 @triton.jit
 def softplus(x: tensor) -> tensor:
     return tl.maximum(x, 0.0) + log1p(tl.exp(-tl.abs(x)))
-
-
-@triton.jit
-def _split(x: tensor) -> tuple[tensor, tensor]:
-    """The nearest TF32 number, and the remainder."""
-    high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return high, x - high
-
-
-@triton.jit
-def product(a: tensor, b: tensor, C: tl.constexpr, A_EXACT: tl.constexpr = False) -> tensor:
-    """a @ b on tensor cores. `A_EXACT` promises that TF32 holds `a`, as it does 16-bit floats.
-
-    "split" reaches float32's accuracy with three TF32 products, or two for an exact `a`. Callers
-    add the result to their sums themselves, since a tensor core's accumulator truncates.
-    """
-    if C.precision == "split":
-        b_high, b_low = _split(b)
-        if A_EXACT:
-            a_high = a
-            small = tl.dot(a, b_low, input_precision="tf32")
-        else:
-            a_high, a_low = _split(a)
-            small = tl.dot(a_low, b_high, input_precision="tf32")
-            small = tl.dot(a_high, b_low, small, input_precision="tf32")
-        result = tl.dot(a_high, b_high, small, input_precision="tf32")
-    else:
-        result = tl.dot(a, b, input_precision=C.precision, out_dtype=a.dtype)
-    return result
 
 
 @triton.jit

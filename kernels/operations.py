@@ -1,136 +1,134 @@
-"""The backend's interface for the operations on the row pipeline. See `_ops/backends.py`."""
+"""The plans of the operations on the row pipeline. `_ops/backends.py` has their contract."""
 
 from collections.abc import Sequence
+from math import nan
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from legendretron_fast._core.checks import check_labels
+from legendretron_fast._ops import plan
+from legendretron_fast._ops.operations import result_shape
+from legendretron_fast._ops.plan import Gradients, empty_gradient
 from legendretron_fast._options import Options, accumulator, class_count
 
-from . import losses
-from .losses import Plug
-from .pipeline import Pipeline, Problem, saved_sizes
-from .runtime import INTERPRETED, on_device_of
+from . import problem, runtime
+from .call import Operands
+from .pipeline import Buffers, Needs, Pipeline, has_whole_rows
 
-_Gradients = tuple[Tensor | None, ...]
-
-
-def _forward(
-    problem: Problem, options: Options, plug: Plug, differentiable: bool
-) -> tuple[Tensor, Tensor]:
-    input = problem.input
-    shape = input.shape if plug.value else input.shape[: options.reduction == "none"]
-    result = input.new_empty(shape, dtype=options.out_dtype or input.dtype)
-    # `saved` must be wholly written, and the net's adjoints are then left out.
-    allocate = input.new_empty if differentiable or problem.rows is None else input.new_zeros
-    saved = allocate(sum(saved_sizes(problem, options, plug)), dtype=accumulator(input.dtype))
-    with on_device_of(input):
-        pipeline = Pipeline(problem, options, plug, saved, differentiable)
-        pipeline.run_forward(result, options.reduction)
-    return result, saved
+# Where an operation's operands stand among the loss's.
+_PLACES = {"loss": (0, 1, 2, 3, 4, 5), "net": (0, 3, 4), "squash": (0, 5)}
 
 
-def _backward(
-    grad: Tensor,
-    saved: Tensor,
-    problem: Problem,
-    options: Options,
-    plug: Plug,
-    needs: Sequence[bool],
-) -> _Gradients:
-    grads = tuple(
-        torch.empty_like(t, memory_format=torch.contiguous_format)
-        if need and t is not None
-        else None
-        for t, need in zip(problem, needs, strict=False)
+def _as_loss(operation: str, values: Sequence[Any]) -> tuple[Any, ...]:
+    given = dict(zip(_PLACES[operation], values, strict=False))
+    return tuple(map(given.get, range(6)))
+
+
+def saved_size(operation: str, operands: plan.Operands, options: Options) -> int:
+    return problem.saved_size(
+        operation, Operands._make((*_as_loss(operation, operands), None)), options
     )
-    if plug.value:
-        problem = problem._replace(target=grad if grad.stride(1) == 1 else grad.contiguous())
-    with on_device_of(problem.input):
-        pipeline = Pipeline(problem, options, plug, saved, True)
-        pipeline.run_backward(None if plug.value else grad, grads)
-    return grads
 
 
-def _loss_plug(problem: Problem, options: Options) -> Plug:
-    assert problem.target is not None
-    dense = problem.target.is_floating_point() or options.label_smoothing > 0
-    return losses.for_loss(options, dense, problem.rows is not None)
+class RowLoss(plan.Plan):
+    def __init__(self, operation: str, operands: plan.Operands, options: Options) -> None:
+        input = operands[0]
+        self.operation, self.options = operation, options
+        self.wide, self.dtype = accumulator(input.dtype), options.out_dtype or input.dtype
+        self.shape = tuple(result_shape(operation, input, options))
+        self.saved_size = saved_size(operation, operands, options)
+        ops = Operands._make((*_as_loss(operation, operands), None))
+        described = problem.describe(operation, ops, options, True)
+        # torch's setting may change between calls, and is slow to read where it does not matter.
+        self.heeds_tf32 = ops.rows is not None and input.dtype is torch.float32
+        self.pipelines: dict[tuple[Any, ...], Pipeline] = {}
+        self.expected = float(len(input) if options.reduction == "mean" else 1)
+        self.early = (
+            has_whole_rows(described)
+            and described.config.target == "labels"
+            and options.reduction != "none"
+            and input.dtype is not torch.float16  # which nearly always comes with a loss scale
+            and (ops.weight is None or options.reduction == "sum")
+        )
+
+    def _pipeline(self, ops: Operands, differentiable: bool) -> Pipeline:
+        return Pipeline(problem.describe(self.operation, ops, self.options, differentiable))
+
+    def _forward(
+        self, operands: plan.Operands, differentiable: bool, d_x: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        input, target = operands[:2]
+        if runtime.INTERPRETED and target is not None and not target.is_floating_point():
+            classes = class_count(input.shape[1], self.options)
+            check_labels(target, classes, self.options.ignore_index)
+        saved = input.new_empty(self.saved_size, dtype=self.wide)
+        ops = Operands._make((*operands, saved))
+        key = differentiable, d_x is None, self.heeds_tf32 and runtime.allows_tf32()
+        pipeline = self.pipelines.get(key)
+        if pipeline is None:
+            expected = None if d_x is None else self.expected
+            pipeline = self.pipelines[key] = self._pipeline(ops, differentiable).forward(expected)
+        result = input.new_empty(self.shape, dtype=self.dtype)
+        scratch = saved.new_empty(pipeline.scratch) if pipeline.scratch else saved
+        pipeline.run(Buffers(ops, scratch, result, d_x), operands)
+        return result, saved
+
+    def _backward(
+        self, grad: Tensor, ops: Operands, needs: Sequence[Any], d_x: Tensor | None
+    ) -> Gradients:
+        """`d_x` holds the gradient for the expected upstream gradient, if it is given."""
+        key = *needs, grad.dtype, grad.stride(), d_x is None
+        key += (self.heeds_tf32 and runtime.allows_tf32(),)
+        pipeline = self.pipelines.get(key)
+        if pipeline is None:
+            wanted = Needs(*[bool(needs[place]) for place in (0, 1, 3, 4, 5)])
+            stride = grad.stride(0) if grad.dim() == 1 else None
+            expected = nan if d_x is None else self.expected
+            pipeline = self._pipeline(ops, True).backward(wanted, stride, expected)
+            self.pipelines[key] = pipeline
+        x, target, _, rows, scalars, link, saved = ops
+        d_x = empty_gradient(x) if needs[0] and d_x is None else d_x
+        d_target = empty_gradient(target) if needs[1] else None
+        d_rows = torch.empty_like(rows) if needs[3] else None
+        d_scalars = torch.empty_like(scalars) if needs[4] else None
+        d_link = torch.empty_like(link) if needs[5] else None
+        scratch = saved.new_empty(pipeline.scratch) if pipeline.scratch else saved
+        buffers = Buffers(ops, scratch, grad, d_x, d_target, d_rows, d_scalars, d_link)
+        pipeline.run(buffers, (*ops, grad))
+        return d_x, d_target, None, d_rows, d_scalars, d_link
+
+    def forward(self, operands: plan.Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
+        return self._forward(operands, differentiable, None)
+
+    def backward(
+        self, grad: Tensor, saved: Tensor, operands: plan.Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        return self._backward(grad, Operands._make((*operands, saved)), needs, None)
+
+    def forward_early(self, operands: plan.Operands) -> tuple[Tensor, Any]:
+        d_x = empty_gradient(operands[0])
+        loss, saved = self._forward(operands, True, d_x)
+        return loss, (saved, d_x)
+
+    def backward_early(
+        self, grad: Tensor, prepared: Any, operands: plan.Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        # The host cannot read `grad`, so the kernel does, and works only if it is not 1.
+        return self._backward(grad, Operands._make((*operands, prepared[0])), needs, prepared[1])
 
 
-def loss_saved_size(*arguments: Any) -> int:
-    problem, options = Problem(*arguments[:-1]), arguments[-1]
-    return sum(saved_sizes(problem, options, _loss_plug(problem, options)))
+class RowMap(RowLoss):
+    """The net alone, and the prediction maps."""
 
+    def forward(self, operands: plan.Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
+        return self._forward(_as_loss(self.operation, operands), differentiable, None)
 
-def loss_forward(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    rows: Tensor | None,
-    scalars: Tensor | None,
-    link: Tensor | None,
-    options: Options,
-    differentiable: bool,
-) -> tuple[Tensor, Tensor]:
-    if INTERPRETED and input.is_cpu and not target.is_floating_point():
-        check_labels(target, class_count(input.shape[1], options), options.ignore_index)
-    problem = Problem(input, target, weight, rows, scalars, link)
-    return _forward(problem, options, _loss_plug(problem, options), differentiable)
-
-
-def loss_backward(grad: Tensor, saved: Tensor, *arguments: Any) -> _Gradients:
-    *operands, options, needs = arguments
-    problem = Problem(*operands)
-    return _backward(grad, saved, problem, options, _loss_plug(problem, options), needs)
-
-
-def net_saved_size(input: Tensor, rows: Tensor, scalars: Tensor, options: Options) -> int:
-    return sum(saved_sizes(Problem(input, rows=rows, scalars=scalars), options, losses.NET))
-
-
-def net_forward(
-    input: Tensor, rows: Tensor, scalars: Tensor, options: Options, differentiable: bool
-) -> tuple[Tensor, Tensor]:
-    # Nothing is done ahead for the backward pass, so one compiled form serves both cases.
-    return _forward(Problem(input, rows=rows, scalars=scalars), options, losses.NET, True)
-
-
-def net_backward(
-    grad: Tensor,
-    saved: Tensor,
-    input: Tensor,
-    rows: Tensor,
-    scalars: Tensor,
-    options: Options,
-    needs: Sequence[bool],
-) -> _Gradients:
-    problem = Problem(input, rows=rows, scalars=scalars)
-    wanted = needs[0], False, False, needs[1], needs[2], False
-    grads = _backward(grad, saved, problem, options, losses.NET, wanted)
-    return grads[0], grads[3], grads[4]
-
-
-def squash_saved_size(input: Tensor, link: Tensor | None, options: Options) -> int:
-    return sum(saved_sizes(Problem(input, link=link), options, losses.for_squash(options)))
-
-
-def squash_forward(
-    input: Tensor, link: Tensor | None, options: Options, differentiable: bool
-) -> tuple[Tensor, Tensor]:
-    return _forward(Problem(input, link=link), options, losses.for_squash(options), differentiable)
-
-
-def squash_backward(
-    grad: Tensor,
-    saved: Tensor,
-    input: Tensor,
-    link: Tensor | None,
-    options: Options,
-    needs: Sequence[bool],
-) -> _Gradients:
-    problem, plug = Problem(input, link=link), losses.for_squash(options)
-    grads = _backward(grad, saved, problem, options, plug, (needs[0], *[False] * 4, needs[1]))
-    return grads[0], grads[5]
+    def backward(
+        self, grad: Tensor, saved: Tensor, operands: plan.Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        grad = grad if grad.stride(1) == 1 else grad.contiguous()
+        ops = Operands._make((*_as_loss(self.operation, operands), saved))._replace(target=grad)
+        grads = self._backward(grad, ops, _as_loss(self.operation, needs), None)
+        return tuple([grads[place] for place in _PLACES[self.operation]])

@@ -1,4 +1,7 @@
-"""Per-row records, which carry results from one launch to the next. See `config.RecordLayout`."""
+"""Per-row records, which carry results from one launch to the next."""
+
+# Tuples grow in unrolled loops here, since Triton has no lists.
+# mypy: disable-error-code="assignment"
 
 from typing import Any, NamedTuple
 
@@ -7,12 +10,13 @@ import triton.language as tl
 from triton.language import tensor
 
 from . import config
-from .numerics import INF, add_up, finite_below
-from .runtime import span
-from .tiles import Call, Rows, read_rows
+from .call import Call, Rows, all_rows, record_at
+from .numerics import INF, finite_below
 
 _OWN_FIELDS = tl.constexpr(config.FIELDS - 2)  # of a state; the last two describe the row
 _IGNORED, _BAD = tl.constexpr(-2), tl.constexpr(-3)  # in place of the label's column
+
+Fields = tuple[tensor, ...]  # each has a number for each row
 
 
 class Record(NamedTuple):
@@ -20,74 +24,116 @@ class Record(NamedTuple):
     inside: tensor
 
 
-class Parts(NamedTuple):
-    """The records that the class splits of all shards left for some rows."""
+class Part(NamedTuple):
+    """What a sweep finds out about a part of each row. Its record has these in order."""
 
-    first: Record
-    count: tensor
-    stride: tensor
+    fields: Fields
+    vectors: tuple[tensor, ...]  # over the net's units
 
 
 class Closed(NamedTuple):
-    """What a loss makes of a row's parts, for an upstream gradient of 1.
-
-    A loss without a link, or without a net, gives any tensor for what it lacks.
-    """
+    """What a loss makes of a row, for an upstream gradient of 1."""
 
     loss: tensor
-    fields: tuple[tensor, ...]  # for its own later use
-    terms: tuple[tensor, tensor]  # in the end, the gradients of log w and s
-    dc: tensor
+    fields: Fields  # at most six, for its own later use
+    terms: Fields  # two for each term of a link: in the end, the gradients of log w, then of s
+    dc: tensor  # without a net, any tensor
 
 
-class Outputs(NamedTuple):
-    """What the backward kernel writes. Whatever no gradient needs is None."""
+class Subtotals(NamedTuple):
+    """Where the backward kernel leaves what the parameters' gradients are added up from."""
 
-    x: Any
-    target: Any
     shares: Any  # (groups, R + 1, logits): each row group's part of ∂A and ∂b
     traces: Any  # each tile program's sums over its classes
     sums: Any  # each summing program's sums over its rows
 
 
 @triton.jit
-def records_of(buffer: tensor, rows: Rows, C: tl.constexpr) -> Record:
-    return Record(buffer + rows.index * C.record.size, rows.inside)
+def state_of(buffer: tensor, rows: Rows, C: tl.constexpr) -> Record:
+    return Record(record_at(buffer, rows, C.record.size), rows.inside)
 
 
 @triton.jit
-def field(record: Record, INDEX: tl.constexpr) -> tensor:
-    return tl.load(record.pointer + INDEX, record.inside, other=0.0)
+def fields_at(record: Record, START: tl.constexpr, COUNT: tl.constexpr) -> "Fields":
+    fields = ()
+    for k in tl.static_range(COUNT):
+        fields += (tl.load(record.pointer + (START + k), record.inside, other=0.0),)
+    return fields
 
 
 @triton.jit
 def vector(record: Record, START: tl.constexpr, LANES: tl.constexpr) -> tensor:
-    pointer = record.pointer[:, None] + (START + tl.arange(0, LANES))[None, :]
+    pointer = record.pointer[:, None] + (tl.arange(0, LANES) + START)[None, :]
     return tl.load(pointer, record.inside[:, None], other=0.0)
 
 
 @triton.jit
-def store_fields(record: Record, START: tl.constexpr, values: "tuple[tensor, ...]") -> None:
-    for k in tl.static_range(len(values)):
-        tl.store(record.pointer + (START + k), values[k], record.inside)
-
-
-@triton.jit
 def store_vector(record: Record, START: tl.constexpr, values: tensor) -> None:
-    pointer = record.pointer[:, None] + (START + tl.arange(0, values.shape[1]))[None, :]
+    pointer = record.pointer[:, None] + (tl.arange(0, values.shape[1]) + START)[None, :]
     tl.store(pointer, values, record.inside[:, None])
 
 
 @triton.jit
+def store_part(record: Record, part: Part) -> None:
+    HEAD: tl.constexpr = (len(part.fields) + 3) // 4 * 4
+    for k in tl.static_range(len(part.fields)):
+        tl.store(record.pointer + k, part.fields[k], record.inside)
+    for k in tl.static_range(len(part.vectors)):
+        store_vector(record, HEAD + k * part.vectors[k].shape[1], part.vectors[k])
+
+
+@triton.jit
+def read_part(record: Record, FIELDS: tl.constexpr, VECTORS: tl.constexpr, C: tl.constexpr) -> Part:
+    vectors = ()
+    for k in tl.static_range(VECTORS):
+        vectors += (vector(record, (FIELDS + 3) // 4 * 4 + k * C.net.lanes, C.net.lanes),)
+    return Part(fields_at(record, 0, FIELDS), vectors)
+
+
+@triton.jit
+def add_parts(call: Call, a: Part, b: Part, C: tl.constexpr) -> Part:
+    """The merge of parts that are sums and nothing else."""
+    fields, vectors = (), ()
+    for k in tl.static_range(len(a.fields)):
+        fields += (a.fields[k] + b.fields[k],)
+    for k in tl.static_range(len(a.vectors)):
+        vectors += (a.vectors[k] + b.vectors[k],)
+    return Part(fields, vectors)
+
+
+@triton.jit
+def _store_padded(
+    record: Record, rows: Rows, START: tl.constexpr, END: tl.constexpr, values: "Fields"
+) -> None:
+    """An ignored row's logits may hold anything, and leave zeros."""
+    for k in tl.static_range(END - START):
+        if k < len(values):
+            tl.store(record.pointer + (START + k), tl.where(rows.live, values[k], 0.0), rows.inside)
+        else:
+            tl.store(record.pointer + (START + k), 0.0, rows.inside)
+
+
+@triton.jit
 def store_state(record: Record, rows: Rows, closed: Closed, C: tl.constexpr) -> None:
-    store_fields(record, 0, closed.fields)
-    for spare in tl.static_range(len(closed.fields), _OWN_FIELDS):
-        tl.store(record.pointer + spare, 0.0, record.inside)
+    _store_padded(record, rows, 0, _OWN_FIELDS, closed.fields)
     label = tl.where(rows.bad, _BAD, tl.where(rows.live, tl.maximum(rows.label, -1), _IGNORED))
-    store_fields(record, _OWN_FIELDS, (label.to(C.acc), rows.weight))
-    if C.terms > 0:
-        store_vector(record, C.record.terms, closed.terms[0])
-        store_vector(record, C.record.terms + C.record.term_lanes, closed.terms[1])
+    tl.store(record.pointer + _OWN_FIELDS, label.to(C.acc), rows.inside)
+    tl.store(record.pointer + (_OWN_FIELDS + 1), rows.weight, rows.inside)
+    _store_padded(record, rows, C.record.terms, C.record.units, closed.terms)
+
+
+@triton.jit
+def recall(buffer: tensor, rows: Rows, C: tl.constexpr) -> Closed:
+    """The fields and the terms that `store_state` left. What goes unused is never loaded."""
+    record = state_of(buffer, rows, C)
+    terms = fields_at(record, C.record.terms, 2 * C.terms)
+    return Closed(rows.weight, fields_at(record, 0, _OWN_FIELDS), terms, rows.weight)
+
+
+@triton.jit
+def nothing_yet(rows: Rows, C: tl.constexpr) -> Closed:
+    """In place of the state that an earlier stage would have left."""
+    return Closed(rows.weight, (rows.weight,) * _OWN_FIELDS, (), rows.weight)
 
 
 @triton.jit
@@ -95,31 +141,13 @@ def recall_rows(
     call: Call, state: tensor, block: tensor, SIZE: tl.constexpr, C: tl.constexpr
 ) -> Rows:
     """`read_rows` from the state. Decoding labels anew would slow a walk down the columns."""
+    rows = all_rows(call.n, block, SIZE, C)
     if C.target == "labels":
-        index = tl.full((), block, tl.int64) * SIZE + tl.arange(0, SIZE)
-        record = Record(state + index * C.record.size, index < call.n)
-        label, weight = field(record, _OWN_FIELDS).to(tl.int32), field(record, _OWN_FIELDS + 1)
-        live = record.inside & (label != _IGNORED)
-        rows = Rows(index, record.inside, live, label == _BAD, label, weight)
-    else:
-        rows = read_rows(call, block, SIZE, C)
+        code, weight = fields_at(state_of(state, rows, C), _OWN_FIELDS, 2)
+        label = code.to(tl.int32)
+        live = rows.inside & (label != _IGNORED)
+        rows = Rows(rows.first, rows.inside, live, label == _BAD, label, weight)
     return rows
-
-
-@triton.jit
-def part(parts: Parts, index: tensor) -> Record:
-    return Record(parts.first.pointer + index * parts.stride, parts.first.inside)
-
-
-@triton.jit
-def add_field(parts: Parts, INDEX: tl.constexpr) -> tensor:
-    return add_up(parts.first.pointer + INDEX, parts.first.inside, parts.count, parts.stride)
-
-
-@triton.jit
-def add_vector(parts: Parts, START: tl.constexpr, LANES: tl.constexpr) -> tensor:
-    pointer = parts.first.pointer[:, None] + (START + tl.arange(0, LANES))[None, :]
-    return add_up(pointer, parts.first.inside[:, None], parts.count, parts.stride)
 
 
 @triton.jit
@@ -129,9 +157,6 @@ def no_maximum(like: tensor) -> tensor:
 
 
 @triton.jit
-def highest(parts: Parts) -> tensor:
-    """The row's maximum, from each part's own in field 0."""
-    top = field(parts.first, 0)
-    for index in span(1, parts.count, loop_unroll_factor=8):
-        top = tl.maximum(top, field(part(parts, index), 0))
-    return top
+def for_live(rows: Rows, value: tensor) -> tensor:
+    """`value`, but 0 for an ignored row and NaN for a label out of range."""
+    return tl.where(rows.bad, INF - INF, tl.where(rows.live, value, 0.0))

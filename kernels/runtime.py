@@ -1,16 +1,14 @@
-"""Launching, and the differences between Triton's compiler and its interpreter."""
+"""Triton's active driver, and the differences between its compiler and its interpreter."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+_drivers = triton.runtime.driver
 
 
 def _interpreted_span(*bounds: Any, **hints: int) -> Iterator[int]:
@@ -21,19 +19,29 @@ def _interpreted_span(*bounds: Any, **hints: int) -> Iterator[int]:
 span: Any = _interpreted_span if INTERPRETED else tl.range
 
 
+def _wrong_device(device: torch.device) -> ValueError:
+    return ValueError(
+        f"backend 'triton' takes GPU tensors, but input is on {device}; it takes CPU "
+        "tensors only if TRITON_INTERPRET=1 is set before triton is imported"
+    )
+
+
+def active_driver(device: torch.device) -> Any:
+    try:
+        return _drivers.active
+    except RuntimeError:  # there is no GPU
+        raise _wrong_device(device) from None
+
+
 def check_device(device: torch.device) -> None:
     """Refuse a device that is not the active driver's, or that Triton does not support."""
-    if INTERPRETED and device.type in ("cpu", "cuda"):
+    if INTERPRETED:
+        if device.type not in ("cpu", "cuda"):
+            raise _wrong_device(device)
         return
-    try:
-        driver = triton.runtime.driver.active
-    except RuntimeError:  # there is no GPU
-        driver = None
-    if driver is None or driver.get_active_torch_device().type != device.type:
-        raise ValueError(
-            f"backend 'triton' takes GPU tensors, but input is on {device}; it takes CPU "
-            "tensors only if TRITON_INTERPRET=1 is set before triton is imported"
-        )
+    driver = active_driver(device)
+    if driver.get_active_torch_device().type != device.type:
+        raise _wrong_device(device)
     target = driver.get_current_target()
     if target.backend == "cuda" and target.arch < 80:
         raise RuntimeError(
@@ -42,21 +50,19 @@ def check_device(device: torch.device) -> None:
         )
 
 
-def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    """The context for launches on `tensor`: Triton itself takes the current device."""
-    if INTERPRETED:
-        return np.errstate(all="ignore")  # lanes that a select discards may overflow
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+def is_hopper(device: torch.device) -> bool:
+    if INTERPRETED or torch.version.hip:
+        return False
+    if device.type == "cuda":  # which need not be the current device
+        return torch.cuda.get_device_capability(device)[0] == 9
+    return active_driver(device).get_current_target().arch // 10 == 9
 
 
-def product_precision(accumulator: torch.dtype) -> str:
-    """How `numerics.product` multiplies."""
-    if INTERPRETED or accumulator is torch.float64 or torch.version.hip:
-        return "ieee"  # AMD's matrix cores take float32 as it is
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "split"
+def multiplies_whole(dtype: torch.dtype) -> bool:
+    """Whether products take their factors as they are, and not in bfloat16 digits."""
+    # The interpreter's bfloat16 products are garbage, and AMD's matrix cores take float32.
+    return INTERPRETED or dtype is torch.float64 or bool(torch.version.hip)
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, stages: int = 1) -> None:
-    """Every launch comes through here. Grids are flat: the other two axes stop at 65,535."""
-    if programs:
-        kernel[(programs,)](*arguments, num_stages=stages)
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"

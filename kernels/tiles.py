@@ -1,7 +1,4 @@
-"""How every kernel of the row pipeline reads its operands: rows, columns and tiles of z."""
-
-# Tuples grow in unrolled loops here, since Triton has no lists.
-# mypy: disable-error-code="assignment"
+"""How every kernel of the row pipeline reads the logits, and makes tiles of z from them."""
 
 from typing import Any, NamedTuple
 
@@ -9,73 +6,42 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .numerics import INF, product, tanh, widen
+from legendretron_fast import _options
+
+from .call import Call, Rows, row_at
+from .net.rows import load_coefficients, load_columns
+from .numerics import INF, fma, tanh, widen
+from .products import add_product, digits, joined, product, transposed
+
+MASKED = tl.constexpr(_options.MASKED)
 
 
-class Operands(NamedTuple):
-    """The arguments that all launches of a call share. An absent tensor is None."""
+class Span(NamedTuple):
+    """The part of some rows that a program sweeps."""
 
-    x: Any
-    x_stride: Any
-    target: Any
-    target_stride: Any
-    weight: Any
-    rows: Any
-    scalars: Any
-    link: Any
-    table: Any  # the net's effective parameters
-    hidden: Any  # the small net's q, t, d and c for each row
-    logits: Any  # on this shard
-    offset: Any  # of this shard
-    total: Any  # logits on all shards
-    classes: Any
-    ignore_index: Any
-
-
-class Call(NamedTuple):
-    ops: Operands
-    n: tensor
-    logits: tensor
-    smoothing: tensor
-    z_loss: tensor
-    softcap: tensor
-    eps: tensor  # entmax's α − 1
-
-
-class Rows(NamedTuple):
-    index: tensor  # int64
-    inside: tensor
-    live: tensor  # inside, and not ignored
-    bad: tensor  # the label is out of range
-    label: tensor  # its column on this shard, or −1
-    weight: tensor  # the row's share in the mean's divisor
+    first: tensor  # column
+    last: tensor
+    leads: tensor  # whether it is the first part on this shard, which also reads the label's score
+    alone: tensor  # whether it is the only part
+    fresh: tensor  # whether this is its stage's first round
+    held: Any  # the digits of c under a net, or the logits of a whole row
 
 
 class Columns(NamedTuple):
+    """Without a net, all but `index` are placeholders."""
+
     index: tensor
-    units: tensor  # the net's centred rows (R, columns)
-    bias: tensor  # b
+    units: Any  # the digits of Aᵀ
+    bias: tensor  # b, and −inf past the last class
     alpha: tensor
 
 
 class Tile(NamedTuple):
     columns: Columns
-    x: tensor  # what the net reads: capped, and 0 where masked
-    open: tensor  # neither masked nor past the last class
-    unmasked: tensor  # z, finite under a mask
-    z: tensor  # −inf where not open
-
-
-@triton.jit
-def call_scalars(
-    ops: Operands, numbers: "tuple[tensor, ...]", C: tl.constexpr
-) -> tuple[tensor, ...]:
-    """A `Call`'s fields after `n`. Triton 3.6 cannot return the whole, which may hold None."""
-    # Triton notices only multiples of 16. Told of smaller ones, it vectorises at C = 1,000 too.
-    scalars = (tl.full((), ops.logits, tl.int32) // C.align * C.align,)
-    for k in tl.static_range(len(numbers)):
-        scalars += (tl.full((), numbers[k], C.acc),)
-    return scalars
+    x: tensor  # after the softcap
+    masked: tensor  # passes through the softcap and the net unchanged
+    z: tensor  # −inf past the last class
+    open: tensor  # z is not −inf
 
 
 @triton.jit
@@ -89,181 +55,130 @@ def split_bounds(
 
 
 @triton.jit
-def read_rows(call: Call, block: tensor, SIZE: tl.constexpr, C: tl.constexpr) -> Rows:
-    ops = call.ops
-    index = tl.full((), block, tl.int64) * SIZE + tl.arange(0, SIZE)
-    inside = index < call.n
-    if C.target == "labels":
-        label = tl.load(ops.target + index, inside, other=0)
-        live = inside & (label != ops.ignore_index)
-        known = live & (label >= 0) & (label < ops.classes)
-        if ops.weight is not None:
-            weight = tl.load(ops.weight + label, known, other=0.0)
-        else:
-            weight = known.to(C.acc)
-        bad = live ^ known
-        weight = tl.where(bad, 1.0, weight)
-        label = label.to(tl.int32) - ops.offset
-        label = tl.where(known & (label < call.logits + C.fixed), label, -1)
-        rows = Rows(index, inside, live, bad, label, weight)
-    else:
-        nowhere = tl.full((SIZE,), -1, tl.int32)
-        rows = Rows(index, inside, inside, index < 0, nowhere, inside.to(C.acc))
-    return rows
-
-
-@triton.jit
-def unit_rows(unit: tensor, NET: tl.constexpr) -> tensor:
-    """Where units lie in the parameter `rows`, which has ℓ after each block."""
-    return (unit + unit // NET.block_units).to(tl.int64)
-
-
-@triton.jit
-def linear_rows(block: tensor, NET: tl.constexpr) -> tensor:
-    return block.to(tl.int64) * (NET.block_units + 1) + NET.block_units
-
-
-@triton.jit
-def read_parameter_rows(call: Call, row: tensor, real: tensor, column: tensor) -> tensor:
-    mask = real[:, None] & (column < call.logits)[None, :]
-    return tl.load(call.ops.rows + row[:, None] * call.logits + column[None, :], mask, other=0.0)
-
-
-@triton.jit
-def read_units(call: Call, column: tensor, NET: tl.constexpr) -> tensor:
-    """The units' centred rows. Columns past the end hold −mean, and must meet only zeros."""
-    unit = tl.arange(0, NET.lanes)
-    units = read_parameter_rows(call, unit_rows(unit, NET), unit < NET.units, column)
-    if NET.centered:
-        units -= tl.load(call.ops.table + NET.table.mean + unit)[:, None]
-    return units
-
-
-@triton.jit
 def read_columns(call: Call, start: tensor, C: tl.constexpr) -> Columns:
-    NET: tl.constexpr = C.net
     index = start + tl.arange(0, C.tiles.columns)
     if C.net is not None:
-        BLOCKS: tl.constexpr = NET.blocks
-        bias = tl.full((C.tiles.columns,), 0, C.acc)
-        for block in tl.static_range(BLOCKS):
-            row = call.ops.rows + linear_rows(tl.full((), block, tl.int32), NET) * call.logits
-            factor = tl.load(call.ops.table + (NET.table.linear + block))
-            bias += factor * tl.load(row + index, index < call.logits, other=0.0)
-        alpha = tl.load(call.ops.table + NET.table.alpha)
-        columns = Columns(index, read_units(call, index, NET), bias, alpha)
+        units, bias = load_columns(call, index, None, C), tl.load(call.bias + index)
+        columns = Columns(index, units, bias, tl.load(call.table + C.net.table.alpha))
     else:
         columns = Columns(index, index, index, index)
     return columns
 
 
 @triton.jit
-def read_coefficients(call: Call, rows: Rows, C: tl.constexpr) -> tensor:
-    """c in z = α x + b + Aᵀ c. Without a net it is a placeholder."""
-    if C.net is not None:
-        lane = 3 * C.net.lanes + tl.arange(0, C.net.lanes)
-        pointer = call.ops.hidden + rows.index[:, None] * C.net.hidden + lane[None, :]
-        c = tl.load(pointer, rows.inside[:, None], other=0.0)
-    else:
-        c = rows.weight
-    return c
+def _row_starts(call: Call, rows: Rows, C: tl.constexpr) -> tensor:
+    return row_at(call.ops.x, rows, call.sizes.x_stride // C.align * C.align)
 
 
 @triton.jit
-def soft_cap(call: Call, x: tensor, C: tl.constexpr) -> tensor:
-    if C.capped:
-        x = call.softcap * tanh(x * (1 / call.softcap))
+def load_logits(call: Call, rows: Rows, column: tensor, C: tl.constexpr) -> tensor:
+    """Past the last logit they are −inf, or 0 for a net, whose bias is −inf there."""
+    # Leaving ignored rows unread would make this load wait for the labels'.
+    mask = rows.inside[:, None] & (column < call.logits)[None, :]
+    pointer = _row_starts(call, rows, C)[:, None] + column[None, :]
+    return tl.load(pointer, mask, other=-INF if C.net is None else 0.0)
+
+
+@triton.jit
+def read_logits(call: Call, rows: Rows, column: tensor, C: tl.constexpr) -> tensor:
+    x = widen(load_logits(call, rows, column, C), C.acc)
+    if C.fixed and C.net is None:
+        x = tl.where((column == call.logits)[None, :], 0.0, x)
     return x
 
 
 @triton.jit
-def read_logits(call: Call, rows: Rows, column: tensor, C: tl.constexpr) -> tuple[tensor, tensor]:
-    """Capped logits, 0 where masked or ignored, and the mask."""
-    start = call.ops.x + rows.index * (call.ops.x_stride // C.align * C.align)
-    # Leaving ignored rows unread would make this load wait for the labels'.
-    mask = rows.inside[:, None] & (column < call.logits)[None, :]
-    x = widen(tl.load(start[:, None] + column[None, :], mask, other=0.0), C.acc)
-    x = tl.where(rows.live[:, None], x, 0.0)
-    masked = x == -INF
-    return soft_cap(call, tl.where(masked, 0.0, x), C), masked
+def soft_cap(call: Call, x: tensor, C: tl.constexpr) -> tuple[tensor, tensor]:
+    """The capped logits, and which are masks."""
+    masked = x <= MASKED
+    if C.capped:
+        x = tl.where(masked, x, call.softcap * tanh(x * (1 / call.softcap)))
+    return x, masked
 
 
 @triton.jit
-def project_up(coefficients: tensor, columns: Columns, C: tl.constexpr) -> tensor:
-    """Aᵀ · coefficients for each row. Tensor cores want the tile's long side first."""
-    if C.tiles.columns > C.tiles.rows:
-        result = tl.trans(product(tl.trans(columns.units), tl.trans(coefficients), C))
-    else:
-        result = product(coefficients, columns.units, C)
-    return result
-
-
-@triton.jit
-def form_tile(call: Call, rows: Rows, c: tensor, columns: Columns, C: tl.constexpr) -> Tile:
-    x, masked = read_logits(call, rows, columns.index, C)
+def form_tile(call: Call, logits: tensor, c: "Any", columns: Columns, C: tl.constexpr) -> Tile:
+    """z = α x + b + Aᵀ c, from the digits of c."""
+    x, masked = soft_cap(call, logits, C)
     z = x
     if C.net is not None:
-        # One explicit rounding, so that the forward and backward kernels get the same z.
-        alpha = tl.broadcast_to(columns.alpha, x.shape)
-        z = tl.fma(alpha, x, project_up(c, columns, C) + columns.bias[None, :])
-    open = (columns.index < call.logits + C.fixed)[None, :] & ~masked
-    return Tile(columns, x, open, z, tl.where(open, z, -INF))
+        alpha, bias = columns.alpha, columns.bias[None, :]
+        if C.digits.dz == 1:
+            z = fma(alpha, x, bias) if C.net.learn_scale else x + bias
+            z = add_product(z, c, transposed(columns.units), C)
+        else:  # rounds only once at the size of x
+            z = fma(alpha, x, product(c, transposed(columns.units)) + bias)
+        z = tl.where(masked, x, z)
+    return Tile(columns, x, masked, z, z != -INF)
 
 
 @triton.jit
-def read_tile(call: Call, rows: Rows, c: tensor, start: tensor, C: tl.constexpr) -> Tile:
-    return form_tile(call, rows, c, read_columns(call, start, C), C)
-
-
-@triton.jit
-def at_label(rows: Rows, tile: Tile) -> tensor:
-    return tile.columns.index[None, :] == rows.label[:, None]
-
-
-@triton.jit
-def class_weights(call: Call, column: tensor, C: tl.constexpr) -> tensor:
-    real = column < call.logits + C.fixed
-    if call.ops.weight is not None:
-        weights = tl.load(call.ops.weight + call.ops.offset + column, real, other=0.0)
+def hold(call: Call, rows: Rows, C: tl.constexpr) -> "Any":
+    """What a `Span` keeps in registers."""
+    if C.net is not None:
+        held = load_coefficients(call, rows, C)
+    elif C.whole:
+        held = read_logits(call, rows, tl.arange(0, C.tiles.columns), C)
     else:
-        weights = real.to(C.acc)
-    return weights[None, :]
+        held = rows.weight
+    return held
 
 
 @triton.jit
-def read_mass(call: Call, rows: Rows, tile: Tile, C: tl.constexpr) -> tensor:
-    """The target's mass m on each class. A map's upstream gradient counts as mass −grad."""
-    ops, column = call.ops, tile.columns.index
-    if C.target == "labels":
-        mass = at_label(rows, tile).to(C.acc)
+def read_tile(call: Call, rows: Rows, held: "Any", start: tensor, C: tl.constexpr) -> Tile:
+    columns = read_columns(call, start, C)
+    logits = held if C.whole else read_logits(call, rows, columns.index, C)
+    return form_tile(call, logits, held, columns, C)
+
+
+@triton.jit
+def add_pull(total: tensor, values: tensor, tile: Tile, C: tl.constexpr) -> tensor:
+    """Add A · values for each row, which is how a gradient in z reaches c."""
+    seen = digits(tl.where(tile.masked, 0.0, values), C.digits.mass)
+    return add_product(total, seen, tile.columns.units, C)
+
+
+@triton.jit
+def label_logit(call: Call, rows: Rows, wanted: tensor, C: tl.constexpr) -> tuple[tensor, tensor]:
+    """`soft_cap` of the label's logit. It is 0 where not `wanted`, or on another shard."""
+    here = wanted & (rows.label >= 0) & (rows.label < call.logits)
+    pointer = _row_starts(call, rows, C) + rows.label
+    return soft_cap(call, widen(tl.load(pointer, here, other=0.0), C.acc), C)
+
+
+@triton.jit
+def label_score(call: Call, rows: Rows, span: Span, C: tl.constexpr) -> tuple[tensor, tensor]:
+    """The label's z, and its column of A; 0 in all other parts.
+
+    One gather costs less than a select in every tile. See `gap_to_label` for its price.
+    """
+    NET: tl.constexpr = C.net
+    if C.net is not None:
+        z = tl.full((C.tiles.rows,), 0, C.acc)
+        units = tl.full((C.tiles.rows, NET.lanes), 0, C.acc)
+        if span.leads:
+            x, masked = label_logit(call, rows, rows.inside, C)
+            seen = (rows.label >= 0) & (masked == 0)
+            units = joined(load_columns(call, rows.label, seen, C))
+            z = tl.sum(joined(load_coefficients(call, rows, C)) * units, 1)
+            z += tl.load(call.bias + rows.label, seen, other=0.0)
+            z = tl.where(masked, x, fma(tl.load(call.table + NET.table.alpha), x, z))
     else:
-        stride = ops.target_stride if C.fixed else ops.target_stride // C.align * C.align
-        pointer = ops.target + rows.index[:, None] * stride + column[None, :]
-        mask = rows.inside[:, None] & (column < call.logits + C.fixed)[None, :]
-        mass = widen(tl.load(pointer, mask, other=0.0), C.acc)
-    if C.target == "gradient":
-        mass = tl.where(tile.open, -mass, 0.0)
-    else:
-        if C.smoothed:
-            mass = (1 - call.smoothing) * mass + call.smoothing / ops.classes
-        if C.smoothed or ops.weight is not None:
-            mass *= class_weights(call, column, C)
-    return mass
+        z = label_logit(call, rows, span.leads, C)[0]
+        units = z
+    return z, units
 
 
 @triton.jit
-def weigh(mass: tensor, loss: tensor) -> tensor:
-    """m · ℓ, in which a masked class without mass counts for nothing."""
-    return tl.where(mass == 0, 0.0, mass * loss)
+def gap_to_label(
+    top: tensor, picked: tensor, total: tensor, rate: "Any", C: tl.constexpr
+) -> tensor:
+    """top − the label's z, given total = Σ exp(rate (z − top)).
 
-
-@triton.jit
-def counted(mass: tensor, loss: tensor) -> tensor:
-    """The derivative of `weigh` in the mass."""
-    return tl.where((mass == 0) & (loss == INF), 0.0, loss)
-
-
-@triton.jit
-def project_back(values: tensor, tile: Tile, C: tl.constexpr) -> tensor:
-    """A · values for each row: how a gradient in z, 0 where not open, reaches c."""
-    return product(values, tl.trans(tile.columns.units), C)
+    Under a net the gathered z rounds otherwise than its tile, which would swamp the loss of a
+    confident row. But a label that is close to the top and does not show in `total` is the top.
+    """
+    gap = top - picked
+    if C.net is not None:
+        gap = tl.where((gap < 0) | ((total < 1.5) & (rate * gap < 0.5)), 0.0, gap)
+    return gap

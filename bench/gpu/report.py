@@ -7,13 +7,10 @@ the table shows the specialisations that a GPU would get.
 """
 
 import argparse
-import inspect
 import json
 import os
 import re
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,10 +20,12 @@ from unittest import mock
 os.environ.pop("TRITON_INTERPRET", None)
 sys.path.append(str(Path(__file__).resolve().parents[2]))  # if not installed
 
+import binaries
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from legendretron_fast._benchmark import markdown
 from legendretron_fast._core.net_layout import scalar_count
 from legendretron_fast._ops.backends import load_triton
 from legendretron_fast._options import TRAITS, Options, accumulator
@@ -105,9 +104,14 @@ def run_step(case: Case, n: int, classes: int, dtype: torch.dtype) -> torch.Tens
         "squash": ((x, link), (1, 1)),
         "gev": ((x, torch.empty_like(x), weight, weight), (1, case.soft, 0, 0)),
     }[case.operation]
-    result, saved = getattr(kernels, f"{case.operation}_forward")(*operands, options, True)
-    backward = getattr(kernels, f"{case.operation}_backward")
-    backward(torch.empty_like(result), saved, *operands, options, needs)
+    needs = [bool(need) and t is not None for need, t in zip(needs, operands, strict=True)]
+    plan = kernels.plan(case.operation, operands, options)
+    if plan.early:
+        result, prepared = plan.forward_early(operands)
+        plan.backward_early(torch.empty_like(result), prepared, operands, needs)
+    else:
+        result, saved = plan.forward(operands, True)
+        plan.backward(torch.empty_like(result), saved, operands, needs)
     return x
 
 
@@ -140,68 +144,33 @@ def _touched(compiled: Any, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
     return list({id(t): t for name, t in zip(names, tensors, strict=True) if name in used}.values())
 
 
-def _load_width(ptx: str, reader: Callable[..., Any]) -> int | None:
-    """Bytes in the widest load that comes from the source lines of `reader`."""
-    lines, first = inspect.getsourcelines(reader)
-    # Not by the whole path: Triton's cache may hold the same source from another checkout.
-    name = re.escape(os.path.basename(inspect.getfile(reader)))
-    files = re.findall(rf'\.file\s+(\d+) "[^"]*/kernels/{name}"', ptx)
-    widths, inside, inline = [], False, False
-    for line in ptx.splitlines():
-        if "inline asm" in line:  # within it, line numbers count the assembly's own lines
-            inline = "begin" in line
-        elif not inline and (place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line)):
-            inside = place[1] in files and first <= int(place[2]) < first + len(lines)
-        elif inside and (load := re.search(r"ld\.global\S*?(?:\.v(\d))?\.b(\d+)", line)):
-            widths.append(int(load[1] or 1) * int(load[2]) // 8)
-        elif inside and (copy := re.search(r"cp\.async\.c.*\], (0x\w+)", line)):
-            widths.append(int(copy[1], 16))
-    return max(widths, default=None)
-
-
-def _nvidia_usage(compiled: Any) -> dict[str, Any]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
-    ptx = compiled.asm["ptx"]
-    reader = kernels.gev._read if compiled.name.startswith("gev") else kernels.tiles.read_logits
-    return {
-        "registers": int(registers),
-        "spills": int(stack),
-        "load": _load_width(ptx, reader.fn),
-        "tensor_core": len(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
-        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
-    }
-
-
-def _amd_usage(compiled: Any) -> dict[str, Any]:
-    code = compiled.asm["amdgcn"]
-    return {
-        "registers": int(re.findall(r"\.vgpr_count:\s+(\d+)", code)[0]),
-        "spills": int(re.findall(r"\.private_segment_fixed_size:\s+(\d+)", code)[0]),
-        "load": None,
-        "tensor_core": code.count("v_mfma"),
-        "atomics": code.count("_atomic_"),
-    }
+def _usage(compiled: Any, launch: Any, amd: bool) -> dict[str, Any]:
+    if amd:
+        return binaries.amd_usage(compiled)
+    reader = kernels.gev._read if compiled.name.startswith("gev") else kernels.tiles.load_logits
+    usage = binaries.nvidia_usage(compiled, reader.fn)
+    if usage["loop"]:  # for each logit
+        config = launch.rest[-1]
+        tile = getattr(config, "block", None) or config.tiles.rows * config.tiles.columns
+        usage["loop"] *= 32 * launch.warps / tile
+    return usage
 
 
 def report(case: str, shape: str, dtype: str, target: str) -> list[dict[str, Any]]:
     """A record for each launch of one training step."""
     launches = []
 
-    def compile_only(kernel: Any, programs: int, *arguments: Any, stages: int = 1) -> None:
-        if programs:
-            compiled = kernel.warmup(*arguments, grid=(1,), num_stages=stages)
-            launches.append((compiled, programs, _touched(compiled, arguments)))
+    def compile_only(schedule: Any, buffers: Any, given: Any) -> None:
+        for launch in schedule.steps:
+            arguments = *launch.tensors(buffers), *launch.rest
+            compiled = launch.kernel.warmup(*arguments, grid=(1,), **launch.options)
+            launches.append((compiled, launch, _touched(compiled, arguments)))
 
     amd = TARGETS[target].backend == "hip"
     n, classes = map(int, shape.split("x"))
     triton.runtime.driver.set_active(_AbsentDevice(TARGETS[target]))
     with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(kernels.runtime, "launch", compile_only))
+        patches.enter_context(mock.patch.object(kernels.schedule.Schedule, "run", compile_only))
         patches.enter_context(mock.patch.object(torch.version, "hip", "rocm" if amd else None))
         logits = run_step(CASES[case], n, classes, getattr(torch, dtype))
     return [
@@ -209,13 +178,12 @@ def report(case: str, shape: str, dtype: str, target: str) -> list[dict[str, Any
             **{"case": case, "shape": shape, "dtype": dtype, "target": target},
             "kernel": compiled.name,
             "binary": compiled.hash,
-            **(_amd_usage if amd else _nvidia_usage)(compiled),
+            **_usage(compiled, launch, amd),
             "shared": compiled.metadata.shared,
-            "programs": programs,
+            "programs": launch.programs,
             "passes": sum(tensor.shape == logits.shape for tensor in tensors),
-            "bytes": sum(tensor.nbytes for tensor in tensors),
         }
-        for compiled, programs, tensors in launches
+        for compiled, launch, tensors in launches
     ]
 
 
@@ -225,22 +193,21 @@ _COLUMNS: dict[str, Callable[[dict[str, Any]], object]] = {
     "Spills, B": lambda record: record["spills"],
     "Shared, KB": lambda record: f"{record['shared'] / 1024:.0f}",
     "Logit load, B": lambda record: record["load"] or "",
-    "Tensor-core instr.": lambda record: record["tensor_core"],
+    "Loop, SASS a logit": lambda record: f"{record['loop']:.1f}" if record["loop"] else "",
     "Programs": lambda record: f"{record['programs']:,}",
-    "Moved, MB": lambda record: f"{record['bytes'] / 1e6:,.1f}",
 }
 
 
 def table(steps: dict[str, list[list[dict[str, Any]]]]) -> str:
     """Markdown, from each shape's report for each target. Cells that differ list the targets'."""
-    lines = [["Shape", *_COLUMNS], ["---"] * (1 + len(_COLUMNS))]
+    lines = []
     for shape, by_target in steps.items():
         label = " × ".join(f"{int(size):,}" for size in shape.split("x"))
         for records in zip(*by_target, strict=True):
             cells = [[str(cell(record)) for record in records] for cell in _COLUMNS.values()]
             lines.append([label, *[c[0] if len(set(c)) == 1 else " / ".join(c) for c in cells]])
             label = ""
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown.table(["Shape", *_COLUMNS], lines)
 
 
 def _shape(text: str) -> str:

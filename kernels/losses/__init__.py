@@ -1,32 +1,46 @@
 """The losses and maps that plug into the row pipeline.
 
-A forward pass is one or two stages. A stage has two functions:
+A forward pass is one or two stages. A stage has three functions:
 
-    sweep(call, rows, first, last, earlier, out, C)   reads columns `first` to `last`, and stores a
-                                                      partial record in `out`
-    close(call, rows, parts, earlier, C) -> Closed    merges the partial records
+    sweep(call, rows, span, earlier, C) -> Part     reads the tiles of `span`
+    merge(call, part, next_part, C) -> Part         joins the class splits and the shards, in order
+    close(call, rows, part, earlier, C) -> Closed   the loss, and the row's state
 
-`earlier` is the state that the stage before left. From the last state and one tile, the other
-functions give the gradient in z for an upstream gradient of 1, the derivative in the target's
-mass, and a map's result:
+`earlier` is the `Closed` of the stage before. From the last stage's fields and one tile, the other
+functions give g times the gradient in z, the derivative in the target's mass, and a map's result:
 
-    gradient(call, rows, state, tile, mass, C)
+    gradient(call, rows, state, g, tile, mass, C)
     class_loss(call, state, tile, mass, C)
     value(call, state, tile, C)
+
+Two rules keep the compiled kernels right. The interpreter shows a breach of neither.
+
+- In a loop, add up or maximise what was loaded lane by lane, and reduce after the loop. Triton's
+  thread-locality pass rewrites a reduction of a load inside a loop, and gets it wrong when the
+  running value has a use there. The tests refuse any kernel that this pass has touched.
+- Every lane keeps its own copy of a reduction's result, and the copies decide loops. They are
+  equal because nothing is fused into the sums (`schedule.OPTIONS`), so write `fma` where it counts.
 """
 
 from typing import Any, NamedTuple
 
 from legendretron_fast._options import Options
 
+from ..records import add_parts
 from . import canonical, entmax, hinge, identity, softmax
+
+_MOST_PULL_LANES = 64  # of the canonical link's one vector for each term, for the registers' sake
 
 
 class Stage(NamedTuple):
     sweep: Any
+    merge: Any
     close: Any
-    splits: bool = True  # whether several programs can share a row
-    folds: bool = False  # whether `close` is cheap enough for the reducing program to repeat
+    fields: int  # of its `Part`
+    vectors: int = 0
+    folds: bool = False  # whether `close` is cheap, and needs no vectors for the loss
+    # An iterating stage runs this many rounds over split rows, and then one that has whole rows.
+    rounds: int = 0
 
 
 class Plug(NamedTuple):
@@ -36,42 +50,104 @@ class Plug(NamedTuple):
     value: Any = None
     pullback: Stage | None = None  # a map's stage in the backward pass
     variant: str = ""
+    dense: bool = False  # whether it reads the target as a mass on every class
+    light: bool = True  # whether a logit takes few enough registers for the widest tiles
 
 
-_SOFTMAX = Plug(
-    (Stage(softmax.sweep, softmax.close, folds=True),), softmax.gradient, softmax.class_loss
-)
-_ROOT = Stage(canonical.sweep_moments, canonical.close_root)
-_MASS = Stage(canonical.sweep_mass, canonical.close_mass)
-_LABEL = Stage(canonical.sweep_moments, canonical.close_label)
-_ENTMAX = Stage(entmax.sweep, entmax.close, splits=False, folds=True)
-_HINGE = Stage(hinge.sweep, hinge.close, splits=False, folds=True)
+class Form(NamedTuple):
+    """What decides a plug beside the options."""
 
-NET = Plug((), identity.gradient, None, identity.value, Stage(identity.sweep, identity.close))
+    dense: bool
+    lanes: int  # of the net, if its gradient is wanted
+    terms: int
 
 
-def _entmax_variant(alpha: float) -> str:
-    return {1.0: "exp", 1.5: "square", 2.0: "linear"}.get(alpha, "power")
+def _softmax(options: Options, form: Form) -> Plug:
+    stage = Stage(softmax.sweep, softmax.merge, softmax.close, 4, 2 * bool(form.lanes), True)
+    return Plug((stage,), softmax.gradient, softmax.class_loss, dense=form.dense)
 
 
-def for_loss(options: Options, dense: bool, net: bool) -> Plug:
-    if options.loss == "canonical":
-        stages = (_ROOT, _MASS) if dense or net else (_LABEL,)
-        return Plug(stages, canonical.gradient, canonical.class_loss, variant=options.objective)
-    if options.loss == "entmax":
-        variant = _entmax_variant(options.alpha)
-        return Plug((_ENTMAX,), entmax.gradient, entmax.class_loss, variant=variant)
-    if options.loss in ("weston_watkins", "crammer_singer", "lee_lin_wahba"):
-        return Plug((_HINGE,), hinge.gradient, variant=options.loss)
-    if options.loss in ("softmax", "softmax+"):
-        return _SOFTMAX
-    raise ValueError(f"the Triton kernels have no loss {options.loss!r}")
+def _moments(close: Any, terms: int, vectors: int = 0) -> Stage:
+    return Stage(canonical.sweep_moments, canonical.merge_moments, close, 2 + 2 * terms, vectors)
 
 
-def for_squash(options: Options) -> Plug:
-    if options.loss == "canonical":
-        # log p is minus the likelihood loss of each class, so that loss's gradient serves.
-        return Plug((_ROOT,), canonical.gradient, None, canonical.value, _MASS, "likelihood")
-    pullback = Stage(entmax.sweep_map, entmax.close_map)
-    variant = _entmax_variant(options.alpha)
-    return Plug((_ENTMAX,), entmax.map_gradient, None, entmax.value, pullback, variant)
+def _mass(terms: int, vectors: int = 0) -> Stage:
+    return Stage(canonical.sweep_mass, add_parts, canonical.close_mass, 2 + 2 * terms, vectors)
+
+
+def _canonical(options: Options, form: Form) -> Plug:
+    terms, net = form.terms, bool(form.lanes)
+    dense = form.dense or terms * form.lanes > _MOST_PULL_LANES
+    stages: tuple[Stage, ...] = (_moments(canonical.close_label, terms, (terms + 1) * net),)
+    if dense:
+        stages = _moments(canonical.close_root, terms), _mass(terms, 2 * net)
+    return Plug(
+        stages,
+        canonical.gradient,
+        canonical.class_loss,
+        variant=options.objective,
+        dense=dense,
+        light=terms <= 4,
+    )
+
+
+def _canonical_map(options: Options, terms: int) -> Plug:
+    # log p is minus the likelihood loss of each class, so that loss's gradient serves.
+    stages = (_moments(canonical.close_root, terms),)
+    gradient, value = canonical.gradient, canonical.value
+    return Plug(stages, gradient, None, value, _mass(terms), "likelihood", True)
+
+
+# One round for the maximum, and six of Newton's steps, which settle most rows.
+_THRESHOLD = Stage(entmax.sweep, entmax.merge, entmax.close, 7, rounds=7)
+
+
+def _entmax(options: Options, form: Form) -> Plug:
+    mass = Stage(entmax.sweep_mass, add_parts, entmax.close_mass, 2)
+    variant = {1.0: "exp", 1.5: "square", 2.0: "linear"}.get(options.alpha, "power")
+    return Plug(
+        (_THRESHOLD, mass) if form.dense else (_THRESHOLD,),
+        entmax.gradient,
+        entmax.class_loss,
+        variant=variant,
+        dense=form.dense,
+        light=variant != "power",
+    )
+
+
+def _entmax_map(options: Options, terms: int) -> Plug:
+    pullback = Stage(entmax.sweep_map, add_parts, entmax.close_map, 2)
+    return _entmax(options, Form(False, 0, 0))._replace(
+        gradient=entmax.map_gradient, value=entmax.value, pullback=pullback, dense=True
+    )
+
+
+def _hinge(options: Options, form: Form) -> Plug:
+    stages: tuple[Stage, ...] = (Stage(hinge.sweep, hinge.merge, hinge.close, 4, folds=True),)
+    if options.loss == "lee_lin_wahba":
+        stages = Stage(hinge.sweep_mean, hinge.merge_mean, hinge.close_mean, 3), *stages
+    return Plug(stages, hinge.gradient, variant=options.loss)
+
+
+_LOSSES = {
+    "softmax": _softmax,
+    "softmax+": _softmax,
+    "canonical": _canonical,
+    "entmax": _entmax,
+    "weston_watkins": _hinge,
+    "crammer_singer": _hinge,
+    "lee_lin_wahba": _hinge,
+}
+_SQUASHES = {"canonical": _canonical_map, "entmax": _entmax_map}
+_PULLBACK = Stage(identity.sweep, add_parts, identity.close, 0, 1)
+_NET = Plug((), identity.gradient, None, identity.value, _PULLBACK, dense=True)
+
+
+def choose(operation: str, options: Options, form: Form) -> Plug:
+    if operation == "net":
+        return _NET
+    if options.loss not in (_LOSSES if operation == "loss" else _SQUASHES):
+        raise ValueError(f"the Triton kernels have no {operation} {options.loss!r}")
+    if operation == "loss":
+        return _LOSSES[options.loss](options, form)
+    return _SQUASHES[options.loss](options, form.terms)

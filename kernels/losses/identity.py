@@ -4,43 +4,34 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from ..records import Closed, Parts, Record, add_vector, store_vector
+from ..call import Call, Rows
+from ..records import Closed, Fields, Part
 from ..runtime import span
-from ..tiles import Call, Rows, Tile, project_back, read_coefficients, read_mass, read_tile
+from ..targets import read_mass
+from ..tiles import Span, Tile, add_pull, read_tile
 
 
 @triton.jit
-def value(call: Call, state: Record, tile: Tile, C: tl.constexpr) -> tensor:
+def value(call: Call, state: "Fields", tile: Tile, C: tl.constexpr) -> tensor:
     return tile.z
 
 
 @triton.jit
-def sweep(
-    call: Call,
-    rows: Rows,
-    first: tensor,
-    last: tensor,
-    earlier: Record,
-    out: Record,
-    C: tl.constexpr,
-) -> None:
-    c = read_coefficients(call, rows, C)
-    dc = tl.full(c.shape, 0, C.acc)
-    for start in span(first, last, C.tiles.columns):
-        tile = read_tile(call, rows, c, start, C)
-        dc -= project_back(read_mass(call, rows, tile, C), tile, C)
-    store_vector(out, C.record.units, dc)
+def sweep(call: Call, rows: Rows, own: Span, earlier: Closed, C: tl.constexpr) -> Part:
+    dc = tl.full((C.tiles.rows, C.net.lanes), 0, C.acc)
+    for start in span(own.first, own.last, C.tiles.columns, num_stages=C.tiles.stages):
+        tile = read_tile(call, rows, own.held, start, C)
+        dc = add_pull(dc, read_mass(call, rows, tile, C), tile, C)
+    return Part((), (-dc,))
 
 
 @triton.jit
-def close(call: Call, rows: Rows, parts: Parts, earlier: Record, C: tl.constexpr) -> Closed:
-    unused = rows.weight
-    dc = add_vector(parts, C.record.units, C.net.lanes)
-    return Closed(unused, (unused,), (unused, unused), dc)
+def close(call: Call, rows: Rows, part: Part, earlier: Closed, C: tl.constexpr) -> Closed:
+    return Closed(rows.weight, (), (), part.vectors[0])
 
 
 @triton.jit
 def gradient(
-    call: Call, rows: Rows, state: Record, tile: Tile, mass: tensor, C: tl.constexpr
+    call: Call, rows: Rows, state: "Fields", g: tensor, tile: Tile, mass: tensor, C: tl.constexpr
 ) -> tensor:
     return -mass

@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from ..numerics import add_up, product, sigmoid, softplus
-from ..records import Outputs, Record, vector
+from ..call import Call, Rows, record_at
+from ..numerics import add_up, sigmoid, softplus
+from ..products import small_product
+from ..records import Record, Subtotals, vector
 from ..runtime import span
-from ..tiles import Call, Rows, linear_rows, read_parameter_rows, read_units, unit_rows
+from .rows import linear_rows, read_parameter_rows, read_units, unit_rows
 from .table import CHUNK
 
 _TRACES = tl.constexpr(2048)  # entries that `add_traces` reads at a time
@@ -39,21 +41,21 @@ def add_row_gradients(
 ) -> tuple[tensor, ...]:
     """Add some rows' part, weighted by `g`, for one chunk of the units."""
     LANES: tl.constexpr = C.net.lanes
-    hidden = Record(call.ops.hidden + rows.index * C.net.hidden, rows.live)
+    hidden = Record(record_at(call.hidden, rows, C.net.hidden), rows.live)
     t, d = vector(hidden, LANES, LANES), vector(hidden, 2 * LANES, LANES)
     dd, dq = vector(state, C.record.units, LANES), vector(state, C.record.units + LANES, LANES)
-    scale = tl.load(call.ops.table + C.net.table.scale + tl.arange(0, LANES))[None, :]
+    scale = tl.load(call.table + C.net.table.scale + tl.arange(0, LANES))[None, :]
 
     own = Record(hidden.pointer + chunk * CHUNK, rows.live)
     own_state = Record(state.pointer + chunk * CHUNK, rows.live)
     own_d = g * vector(own, 2 * LANES, CHUNK)
     own_dq = g * vector(own_state, C.record.units + LANES, CHUNK)
-    link = product(tl.trans(own_dq), softplus(t), C)
-    link += product(tl.trans(own_d), scale * sigmoid(t) * dd, C)
+    link = small_product(tl.trans(own_dq), softplus(t), C)
+    link += small_product(tl.trans(own_d), scale * sigmoid(t) * dd, C)
     return (
         totals[0] + link,
-        totals[1] + product(tl.trans(own_d), dq, C),
-        totals[2] + product(tl.trans(own_dq), d, C),
+        totals[1] + small_product(tl.trans(own_d), dq, C),
+        totals[2] + small_product(tl.trans(own_dq), d, C),
         totals[3] + own_dq,
         totals[4] + own_d * vector(own_state, C.record.units, CHUNK),
         totals[5] + own_dq * vector(own, LANES, CHUNK),
@@ -66,7 +68,7 @@ def store_row_gradients(
     call: Call, out: tensor, chunk: tensor, totals: "tuple[tensor, ...]", NET: tl.constexpr
 ) -> None:
     some, unit = chunk * CHUNK + tl.arange(0, CHUNK), tl.arange(0, NET.lanes)[None, :]
-    entry, ratio = some[:, None] * NET.lanes + unit, call.ops.table + NET.table.ratio
+    entry, ratio = some[:, None] * NET.lanes + unit, call.table + NET.table.ratio
     gram = totals[1] * tl.load(ratio + entry)
     gram += totals[2] * tl.load(ratio + unit * NET.lanes + some[:, None])
     tl.store(out + entry, totals[0])
@@ -121,7 +123,7 @@ def add_traces(start: tensor, count: tensor, LANES: tl.constexpr, NET: tl.conste
 @triton.jit
 def store_rows_gradient(
     call: Call,
-    partial: Outputs,
+    partial: Subtotals,
     summers: tensor,
     groups: tensor,
     traces: tensor,
@@ -131,7 +133,7 @@ def store_rows_gradient(
 ) -> None:
     """Add up the shares of one chunk of units, with what reaches them through the Gram matrix."""
     NET: tl.constexpr = C.net
-    table, width = call.ops.table, call.logits.to(tl.int64)
+    table, width = call.table, call.logits.to(tl.int64)
     chunk, walkers = program % NET.chunks, (tl.num_programs(0) - 1) // NET.chunks
     some = chunk * CHUNK + tl.arange(0, CHUNK)
     unit, block = tl.arange(0, NET.lanes), tl.arange(0, NET.block_lanes)
@@ -148,7 +150,7 @@ def store_rows_gradient(
     linear_mean = tl.load(table + NET.table.linear_mean + block)[:, None]
     if NET.centered:
         # Centring's adjoint is centring. The Gram matrix's terms are centred already.
-        mean = add_traces(partial.traces + chunk * CHUNK, traces, CHUNK, NET) / call.ops.total
+        mean = add_traces(partial.traces + chunk * CHUNK, traces, CHUNK, NET) / call.sizes.total
 
     stride, first = (NET.units + 1) * width, program // NET.chunks * C.tiles.columns
     for start in span(first, call.logits, walkers * C.tiles.columns):
@@ -161,11 +163,11 @@ def store_rows_gradient(
         d_units = add_up(share, mask, groups, stride)
         if NET.centered:
             d_units -= mean[:, None]
-        d_units += product(d_gram, units, C)
-        d_units += product(to_units, linear - linear_mean, C)
+        d_units += small_product(d_gram, units, C)
+        d_units += small_product(to_units, linear - linear_mean, C)
         tl.store(out + unit_rows(some, NET)[:, None] * width + column[None, :], d_units, mask)
         if chunk == 0:
             d_bias = add_up(partial.shares + NET.units * width + column, inside, groups, stride)
-            d_linear = factor * d_bias[None, :] + product(to_linear, units, C)
+            d_linear = factor * d_bias[None, :] + small_product(to_linear, units, C)
             pointer = out + linear_rows(block, NET)[:, None] * width + column[None, :]
             tl.store(pointer, d_linear, real_block[:, None] & inside[None, :])

@@ -1,22 +1,55 @@
 """The first pass over the logits: their projections on the net's units."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.language import tensor
 
-from ..numerics import product
+from legendretron_fast._options import MASKED
+
+from ..call import Call, Operands, Rows, Sizes, all_rows, record_at, unpack
+from ..numerics import widen
+from ..products import digits, joined, product, transposed
 from ..runtime import span
-from ..tiles import (
-    Call,
-    Operands,
-    call_scalars,
-    read_logits,
-    read_parameter_rows,
-    read_rows,
-    split_bounds,
-    unit_rows,
-)
-from .table import build_table
+from ..tiles import load_logits, read_logits, soft_cap, split_bounds
+from .rows import read_parameter_rows, unit_rows
+from .table import CHUNK, build_table
+
+
+def _clearing(dtype: torch.dtype, name: str) -> tl.constexpr:
+    """PTX that zeroes the masks in a pair of 16-bit logits.
+
+    It raises them to the highest mask, and compares bits as float16, since sm_80 cannot compare
+    bfloat16. That takes half the instructions of widening, comparing and selecting.
+    """
+    highest = torch.tensor(MASKED, dtype=dtype)
+    if highest.item() > MASKED:
+        highest = highest.nextafter(2 * highest)
+    pair = 0x10001 * highest.view(torch.uint16).item()
+    return tl.constexpr(
+        f"{{ .reg .b32 t, m; mov.b32 t, {pair:#x}; max.NaN.{name}x2 m, $1, t; "
+        "set.neu.u32.f16x2 m, m, t; and.b32 $0, $1, m; }"
+    )
+
+
+OWN_ROWS = tl.constexpr(32)  # of the net's own, in a tile
+_CLEAR_BFLOAT16 = _clearing(torch.bfloat16, "bf16")
+_CLEAR_FLOAT16 = _clearing(torch.float16, "f16")
+
+
+@triton.jit
+def _unmasked(call: Call, rows: Rows, column: tensor, C: tl.constexpr) -> tensor:
+    """The logits as the net reads them."""
+    if C.digits.logits == 1 or C.digits.logits == 2:
+        x = load_logits(call, rows, column, C)
+        CODE: tl.constexpr = _CLEAR_BFLOAT16 if C.digits.logits == 1 else _CLEAR_FLOAT16
+        # Were it pure, Triton would do it again in a second layout.
+        x = tl.inline_asm_elementwise(CODE, "=r,r", [x], x.dtype, is_pure=False, pack=2)
+        x = widen(x, C.acc)
+    else:
+        x, masked = soft_cap(call, read_logits(call, rows, column, C), C)
+        x = tl.where(masked, 0.0, x)
+    return x
 
 
 @triton.jit
@@ -30,37 +63,45 @@ def _project(
     C: tl.constexpr,
 ) -> None:
     NET: tl.constexpr = C.net
-    if PARAMETERS:
-        index = block.to(tl.int64) * C.tiles.rows + tl.arange(0, C.tiles.rows)
-        inside = index < NET.units + NET.blocks
-    else:
-        rows = read_rows(call, block, C.tiles.rows, C)
-        index, inside = rows.index, rows.inside
-    unit = tl.arange(0, NET.lanes)
-    u = tl.full((C.tiles.rows, NET.lanes), 0, C.acc)
-    total = tl.full((C.tiles.rows, C.tiles.columns), 0, C.acc)
+    ROWS: tl.constexpr = OWN_ROWS if PARAMETERS else C.tiles.rows
+    DIGITS: tl.constexpr = C.digits.exact if PARAMETERS else C.digits.logits
+    rows = all_rows(NET.units + NET.blocks if PARAMETERS else call.n, block, ROWS, C)
+    unit, inside = tl.arange(0, NET.lanes), rows.inside
+    u = tl.full((ROWS, NET.lanes), 0, C.acc)
+    # Logits that go to the tensor cores as they are get their sums there too.
+    totals = tl.full((ROWS, CHUNK if DIGITS == 1 else C.tiles.columns), 0, C.acc)
+    ones = digits(tl.full((C.tiles.columns, CHUNK), 1, C.acc), 1)
     first, last = split_bounds(call, split, splits, C)
-    for start in span(first, last, C.tiles.columns):
+    for start in span(first, last, C.tiles.columns, num_stages=C.tiles.stages):
         column = start + tl.arange(0, C.tiles.columns)
         units = read_parameter_rows(call, unit_rows(unit, NET), unit < NET.units, column)
         if PARAMETERS:
-            x = read_parameter_rows(call, index, inside, column)
+            x = read_parameter_rows(call, rows.first + tl.arange(0, ROWS), inside, column)
         else:
-            x, _masked = read_logits(call, rows, column, C)
-        u += product(x, tl.trans(units), C, C.exact and not PARAMETERS)
-        if NET.centered:
-            total += x
-    out += index[:, None] * NET.projection
+            x = _unmasked(call, rows, column, C)
+        factor = digits(x, DIGITS)
+        u += product(factor, transposed(digits(units, C.digits.exact)))
+        if NET.centered and DIGITS == 1:
+            totals += product(factor, ones) * (1 / CHUNK)
+        elif NET.centered:  # A's mean must be that of its digits, for a common offset to cancel
+            totals += joined(factor) if PARAMETERS else x
+    out = record_at(out, rows, NET.projection)[:, None]
     tl.store(out + unit[None, :], u, inside[:, None])
-    tl.store(out + NET.lanes + tl.arange(0, 4)[None, :], tl.sum(total, 1)[:, None], inside[:, None])
+    total = tl.sum(totals, 1)[:, None]
+    tl.store(out + NET.lanes + tl.arange(0, 4)[None, :], total, inside[:, None])
 
 
 @triton.jit(do_not_specialize=["n", "splits"])
 def project(
-    ops: Operands,
+    x: tensor,
+    rows: tensor,
+    scalars: tensor,
+    saved: tensor,
+    scratch: tensor,
+    sizes: Sizes,
     n: tl.int32,
     softcap: tl.float64,
-    projections: tensor,
+    projections: tl.int64,
     splits: tl.int32,
     C: tl.constexpr,
 ) -> None:
@@ -70,15 +111,16 @@ def project(
     and so yield their Gram matrix and their means. Program 0 builds the table.
     """
     NET: tl.constexpr = C.net
-    call = Call(ops, n, *call_scalars(ops, (0.0, 0.0, softcap, 0.0), C))
+    ops = Operands(x, None, None, rows, scalars, None, saved)
+    call = Call(ops, sizes, *unpack(saved, sizes, n, (0.0, 0.0, softcap, 0.0), C))
     OWN: tl.constexpr = NET.units + NET.blocks
-    OWN_BLOCKS: tl.constexpr = (OWN + C.tiles.rows - 1) // C.tiles.rows
+    OWN_BLOCKS: tl.constexpr = (OWN + OWN_ROWS - 1) // OWN_ROWS
     program = tl.program_id(0) - 1
     if program < 0:
-        build_table(ops.scalars, ops.table, NET)
+        build_table(scalars, call.table, NET)
     else:
         block, split = program // splits, program % splits
-        out = projections + split * (n.to(tl.int64) + OWN) * NET.projection
+        out = scratch + projections + split * (n.to(tl.int64) + OWN) * NET.projection
         if block < OWN_BLOCKS:
             _project(call, block, split, splits, out, True, C)
         else:

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
+from ..call import Call
 from ..numerics import add_up, sigmoid, softplus
-from ..records import Outputs
+from ..records import Subtotals
 from ..runtime import span
-from ..tiles import Call
 from .gradients import add_traces, unit_sums
 from .table import CHUNK, LEAST_RAW, SCALE_FLOOR, locate, locate_links
 
@@ -34,10 +34,10 @@ def _through_scale(
 
 @triton.jit
 def store_scalars_gradient(
-    call: Call, partial: Outputs, summers: tensor, traces: tensor, out: tensor, C: tl.constexpr
+    call: Call, partial: Subtotals, summers: tensor, traces: tensor, out: tensor, C: tl.constexpr
 ) -> None:
     NET: tl.constexpr = C.net
-    raw, table = call.ops.scalars, call.ops.table
+    raw, table = call.ops.scalars, call.table
     unit, block = tl.arange(0, NET.lanes), tl.arange(0, NET.block_lanes)
     place = locate(unit, NET)
     linked = place.start + place.slot

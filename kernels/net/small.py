@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from ..numerics import add_up, sigmoid, softplus
-from ..records import Parts, Record, add_field, add_vector, store_vector, vector
+from ..call import Call, Operands, Rows, Sizes, all_rows, record_at, stored_columns, unpack
+from ..numerics import add_up, fma, sigmoid, softplus
+from ..products import store_factor
+from ..records import Record, store_vector, vector
 from ..runtime import span
-from ..tiles import Call, Rows, linear_rows, unit_rows
+from .rows import coefficients_at, linear_rows, store_columns, unit_rows
 from .table import CHUNK
 
 
@@ -42,47 +44,37 @@ def _by_unit(table: tensor, START: tl.constexpr, NET: tl.constexpr) -> tensor:
 
 
 @triton.jit
-def _centered(parts: Parts, mean: tensor, NET: tl.constexpr) -> tuple[tensor, tensor]:
-    """Some rows' products with the centred unit rows, and their sums."""
-    total = add_field(parts, NET.lanes)
-    return add_vector(parts, 0, NET.lanes) - total[:, None] * mean[None, :], total
+def _centered(
+    first: Record, splits: tensor, stride: tensor, mean: tensor, NET: tl.constexpr
+) -> tuple[tensor, tensor]:
+    """Some rows' products with the centred unit rows, and their sums, over all the splits."""
+    total = add_up(first.pointer + NET.lanes, first.inside, splits, stride)
+    pointer = first.pointer[:, None] + tl.arange(0, NET.lanes)[None, :]
+    products = add_up(pointer, first.inside[:, None], splits, stride)
+    return fma(-total[:, None], mean[None, :], products), total
 
 
-@triton.jit(do_not_specialize=["n", "splits", "total"])
-def small_forward(
-    table: tensor,
-    hidden: tensor,
-    projections: tensor,
-    n: tl.int32,
-    splits: tl.int32,
-    total: tl.int32,
-    SIZE: tl.constexpr,
-    NET: tl.constexpr,
+@triton.jit
+def _solve_rows(
+    call: Call, projections: tensor, splits: tensor, stride: tensor, mean: tensor, C: tl.constexpr
 ) -> None:
-    """Reads the partial projections, and writes q, t, d and c. A program has `SIZE` rows.
-
-    Each program works out the entries of the table that depend on the Gram matrix for itself.
-    Program 0 also stores them, for later launches.
-    """
+    NET: tl.constexpr = C.net
     WIDTH: tl.constexpr = NET.projection
     OWN: tl.constexpr = NET.units + NET.blocks
-    keeper = tl.program_id(0) == 0
-    stride = (n.to(tl.int64) + OWN) * WIDTH
+    table, total, keeper = call.table, call.sizes.total, tl.program_id(0) == 0
     unit, block = tl.arange(0, NET.lanes), tl.arange(0, NET.block_lanes)
 
-    sums = projections + unit_rows(unit, NET) * WIDTH + NET.lanes
-    mean = add_up(sums, unit < NET.units, splits, stride) / total
     linear = Record(projections + linear_rows(block, NET) * WIDTH, block < NET.blocks)
-    linear_mix, linear_sum = _centered(Parts(linear, splits, stride), mean, NET)
+    linear_mix, linear_sum = _centered(linear, splits, stride, mean, NET)
     entry = table + block[:, None] * NET.lanes + unit[None, :]
     linear_mix *= tl.load(entry + NET.table.linear_ratio)
     tl.store(table + NET.table.mean + unit, mean, keeper)
     tl.store(table + NET.table.linear_mean + block, linear_sum / total, keeper)
     tl.store(entry + NET.table.linear_mix, linear_mix, keeper)
 
-    index = tl.program_id(0).to(tl.int64) * SIZE + tl.arange(0, SIZE)
-    inputs = Record(projections + (OWN + index) * WIDTH, index < n)
-    u, _sum = _centered(Parts(inputs, splits, stride), mean, NET)
+    rows = all_rows(call.n, tl.program_id(0), C.tiles.small_rows, C)
+    inputs = Record(record_at(projections + OWN * WIDTH, rows, WIDTH), rows.inside)
+    u, _sum = _centered(inputs, splits, stride, mean, NET)
     direct = _by_unit(table, NET.table.before, NET) * u + tl.sum(linear_mix, 0)[None, :]
 
     scale, bias = _by_unit(table, NET.table.scale, NET), _by_unit(table, NET.table.bias, NET)
@@ -98,7 +90,7 @@ def small_forward(
             for chunk in span(0, NET.chunks):
                 some = chunk * CHUNK + tl.arange(0, CHUNK)
                 own = Record(projections + unit_rows(some, NET) * WIDTH, some < NET.units)
-                gram, _own_sum = _centered(Parts(own, splits, stride), mean, NET)
+                gram, _own_sum = _centered(own, splits, stride, mean, NET)
                 place = table + some[:, None] * NET.lanes + unit[None, :]
                 mix = gram * tl.load(place + NET.table.ratio)
                 tl.store(place + NET.table.mix, mix, keeper)
@@ -111,19 +103,53 @@ def small_forward(
         for _layer in span(1, NET.depth):
             d = gate * _add_product(omega, d, down)
 
-    out = Record(hidden + index * NET.hidden, index < n)
+    out = Record(record_at(call.hidden, rows, NET.hidden), rows.inside)
     store_vector(out, 0, q)
     store_vector(out, NET.lanes, t)
     store_vector(out, 2 * NET.lanes, d)
-    store_vector(out, 3 * NET.lanes, _by_unit(table, NET.table.after, NET) * d)
+    c = _by_unit(table, NET.table.after, NET) * d
+    store_factor(coefficients_at(call, rows, C), c, out.inside, NET)
+
+
+@triton.jit(do_not_specialize=["n", "splits", "blocks", "fixed"])
+def small_forward(
+    rows: tensor,
+    saved: tensor,
+    scratch: tensor,
+    sizes: Sizes,
+    n: tl.int32,
+    projections: tl.int64,
+    splits: tl.int32,
+    blocks: tl.int32,
+    fixed: tl.int32,
+    C: tl.constexpr,
+) -> None:
+    """Reads the partial projections. Each of the first `blocks` programs solves some rows' net.
+
+    Each works out the entries of the table that depend on the Gram matrix for itself, and program
+    0 stores them for later launches. The other programs share the columns of A and b.
+    """
+    NET: tl.constexpr = C.net
+    ops = Operands(None, None, None, rows, None, None, saved)
+    call = Call(ops, sizes, *unpack(saved, sizes, n, (0.0, 0.0, 0.0, 0.0), C))
+    stride = (n.to(tl.int64) + (NET.units + NET.blocks)) * NET.projection
+    unit = tl.arange(0, NET.lanes)
+    sums = scratch + projections + unit_rows(unit, NET) * NET.projection + NET.lanes
+    mean = add_up(sums, unit < NET.units, splits, stride) / sizes.total
+    if tl.program_id(0) < blocks:
+        _solve_rows(call, scratch + projections, splits, stride, mean, C)
+    else:
+        first, step = (tl.program_id(0) - blocks) * NET.pad, (tl.num_programs(0) - blocks) * NET.pad
+        for start in span(first, stored_columns(call.logits, NET), step):
+            store_columns(call, start + tl.arange(0, NET.pad), mean, fixed, C)
 
 
 @triton.jit
 def small_backward(call: Call, rows: Rows, dc: tensor, state: Record, C: tl.constexpr) -> None:
-    """From c's gradient, store those of d and q in the rows' state."""
+    """From c's gradient, store those of d and q in the rows' state, and that of u = A x."""
     NET: tl.constexpr = C.net
-    table = call.ops.table
-    hidden = Record(call.ops.hidden + rows.index * NET.hidden, rows.inside)
+    table = call.table
+    hidden = Record(record_at(call.hidden, rows, NET.hidden), rows.inside)
     t, d = vector(hidden, NET.lanes, NET.lanes), vector(hidden, 2 * NET.lanes, NET.lanes)
     scale = _by_unit(table, NET.table.scale, NET)
     gate, bend = scale * sigmoid(t), scale * d * sigmoid(-t)
@@ -144,5 +170,17 @@ def small_backward(call: Call, rows: Rows, dc: tensor, state: Record, C: tl.cons
         dq = bend * dd
         for _layer in span(1, NET.depth):
             dq = bend * dd + gate * _add_product(zero, dq, down)
+    store_adjoints(call, rows, state, dd, dq, C)
+    if C.target == "labels":  # an ignored row's c may be NaN, and the backward pass adds c up
+        store_factor(coefficients_at(call, rows, C), zero, rows.inside ^ rows.live, NET)
+
+
+@triton.jit
+def store_adjoints(
+    call: Call, rows: Rows, state: Record, dd: tensor, dq: tensor, C: tl.constexpr
+) -> None:
+    NET: tl.constexpr = C.net
     store_vector(state, C.record.units, dd)
     store_vector(state, C.record.units + NET.lanes, dq)
+    du = tl.where(rows.live[:, None], _by_unit(call.table, NET.table.before, NET) * dq, 0.0)
+    store_factor(state.pointer + (C.record.units + 2 * NET.lanes), du, state.inside, NET)

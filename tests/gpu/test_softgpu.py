@@ -226,6 +226,10 @@ def test_poison_and_shared_races() -> None:
         ("bfe.s32 %r3, 0x12345a78, 8, 4;", 0xFFFFFFFA),
         ("prmt.b32 %r3, 0x33221100, 0x77669944, 0xd417;", 0xFF441177),
         ("fma.rm.f32 %r3, 0f3F800001, 0fBF800001, 0f00000000;", 0xBF800003),
+        # Halves that are NaN and 1, against NaN and 1; then −inf and NaN in bfloat16, against −2.
+        ("set.neu.u32.f16x2 %r3, 0x7e003c00, 0x7e003c00;", 0xFFFF0000),
+        ("set.eq.u32.f16x2 %r3, 0x7e003c00, 0x7e003c00;", 0x0000FFFF),
+        ("max.NaN.bf16x2 %r3, 0xff807fc0, 0xc000c000;", 0xC0007FFF),
     ],
 )
 @pytest.mark.chosen

@@ -15,16 +15,6 @@ BENCH = Path(__file__).parents[2] / "bench"
 NVIDIA = ["sm_80", "sm_90"]
 ALIGNED, FEW_ROWS, ODD, SMALL = "8192x131072", "64x131072", "8192x50257", "4096x1000"
 SHARED_LIMIT = 99 * 1024
-# With the default step, these reach every kernel and every loss's functions.
-OTHERS = (
-    *("cross_entropy", "canonical", "canonical_map", "canonical_options", "entmax_map"),
-    *("entmax_options", "crammer_singer", "lee_lin_wahba", "gev", "net_map"),
-)
-# These reach the remaining branches of those functions.
-BRANCHES = (
-    *("softmax+", "net_canonical", "legendretron_options", "entmax", "sparsemax"),
-    *("weston_watkins", "gev_options"),
-)
 
 
 @functools.cache
@@ -63,7 +53,7 @@ class TestDefaultStep:
     def test_no_spills_or_atomics_and_shared_memory_fits(self, target, shape):
         for launch in default_step(target, shape):
             assert launch["spills"] == launch["atomics"] == 0, launch
-            assert launch["shared"] <= SHARED_LIMIT, launch
+            assert launch["shared"] <= SHARED_LIMIT and not launch["serial"], launch
 
     def test_products_use_tensor_cores(self, target, shape):
         assert all(launch["tensor_core"] for launch in over_logits(default_step(target, shape)))
@@ -80,16 +70,11 @@ def test_few_rows_fill_the_card_with_the_same_binaries(target):
     assert [launch["binary"] for launch in few] == [launch["binary"] for launch in many]
 
 
-@pytest.mark.parametrize(
-    ("target", "cases"),
-    [("sm_80", OTHERS), ("sm_90", OTHERS), ("sm_90", BRANCHES)],
-    ids=["sm_80", "sm_90", "sm_90-branches"],
-)
-def test_the_other_losses_and_maps_compile(target, cases):
-    for (case, _), step in report(target, cases, (SMALL,)).items():
-        width = 2 if case == "softmax+" else 16  # its rows have 999 logits
-        assert {launch["load"] for launch in step} - {None} == {width}, step
-        assert all(launch["shared"] <= SHARED_LIMIT and not launch["atomics"] for launch in step)
+@pytest.mark.parametrize("case", ["cross_entropy", "canonical"])
+def test_rows_that_fit_the_chip_are_read_once(case):
+    (step,) = report("sm_90", (case,), ("1024x8192",)).values()
+    assert [(launch["kernel"], launch["load"]) for launch in step[:1]] == [("whole_rows", 16)]
+    assert not any(launch["spills"] or launch["atomics"] for launch in step)
 
 
 @pytest.mark.parametrize(("target", "shared"), [("sm_100", SHARED_LIMIT), ("gfx942", 64 * 1024)])

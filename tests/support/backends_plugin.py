@@ -140,8 +140,7 @@ def pytest_collection_modifyitems(config, items):
     _deselect(config, items, {item for item in items if not _is_wanted(item, option)})
     result = yield  # -k and -m, which so see the mark, and leave the pruning what they select
     if option.emulate and not (option.chosen or option.unpruned):
-        # The tests in tests/gpu list their cases with the cost of compiling in mind.
-        shared = [i for i in items if _triton_backend(i) and i.path.parent.name != "gpu"]
+        shared = list(filter(_triton_backend, items))
         _deselect(config, items, set(shared) - pruning.kept(shared, _is_chosen))
     return result
 

@@ -4,6 +4,8 @@ from contextlib import contextmanager
 
 import torch
 
+from legendretron_fast._ops import planning
+
 _devices = []
 
 
@@ -26,6 +28,7 @@ def device(arch):
         return
     import softgpu
 
+    planning._plans.clear()  # torch calls every emulated card "cpu", and tiles depend on the card
     with softgpu.device(arch, strict=True, races=True) as gpu, poisoned_outputs():
         _devices.append(gpu)
         try:

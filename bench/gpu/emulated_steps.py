@@ -1,0 +1,63 @@
+"""Training steps through the modules, and through Liger's cross-entropy, for softgpu to run."""
+
+import argparse
+import importlib.util
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+os.environ.pop("TRITON_INTERPRET", None)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # softgpu takes the real driver's place
+sys.path += [str(Path(__file__).resolve().parents[2] / folder) for folder in (".", "tests")]
+
+import softgpu
+import torch
+import triton
+
+import legendretron_fast as lf
+
+device = softgpu.device
+VERSIONS = f"torch {torch.__version__}, Triton {triton.__version__}"
+DTYPES = ("bfloat16", "float16", "float32")
+LIGER = "liger"
+LOSSES = {
+    "legendretron": lf.LegendreTronLoss,
+    "canonical": lf.CanonicalLinkLoss,
+    "cross_entropy": lambda classes, **options: lf.CrossEntropyLoss(**options),
+    "net_canonical": partial(lf.LegendreTronLoss, squash="canonical"),
+}
+DEFAULT = [*list(LOSSES)[:3], *[LIGER] * bool(importlib.util.find_spec("liger_kernel"))]
+
+
+def shape(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"expected ROWSxCLASSES, as in 4096x1000; got {text!r}")
+    return int(found[1]), int(found[2])
+
+
+def step(loss: str, n: int, classes: int, dtype: str, scale: float = 1.0) -> Callable[[], None]:
+    """Forward plus backward, of the loss times `scale`."""
+    warnings.filterwarnings("ignore", ".*have not changed")  # there is no optimiser here
+    torch.manual_seed(0)
+    x = torch.randn(n, classes).to(getattr(torch, dtype)).requires_grad_()
+    y, leaves = torch.randint(classes, (n,)), [x]
+    if loss == LIGER:
+        from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
+
+        def criterion(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+            return LigerCrossEntropyFunction.apply(x, y, None)[0]
+    else:
+        criterion = module = LOSSES[loss](classes, backend="triton")
+        leaves += module.parameters()
+
+    def run() -> None:
+        for leaf in leaves:
+            leaf.grad = None
+        value = criterion(x.view(n, classes), y)  # a model's logits are no leaf
+        (value if scale == 1 else scale * value).backward()
+
+    return run

@@ -1,0 +1,128 @@
+"""The arguments that the row pipeline's kernels share, and the rows' labels."""
+
+# Tuples grow in unrolled loops here, since Triton has no lists.
+# mypy: disable-error-code="assignment"
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from . import config
+
+HEADER = tl.constexpr(config.HEADER)
+
+
+class Operands(NamedTuple):
+    """The tensors of a call, or None. A map's upstream gradient comes as the target."""
+
+    x: Any
+    target: Any
+    weight: Any
+    rows: Any
+    scalars: Any
+    link: Any
+    saved: Any  # the header, then what `Call` names from `table` to `state`
+
+
+class Sizes(NamedTuple):
+    logits: Any  # on this shard
+    x_stride: Any
+    target_stride: Any
+    offset: Any  # of this shard
+    total: Any  # logits on all shards
+    classes: Any
+    ignore_index: Any
+
+
+class Call(NamedTuple):
+    ops: Operands
+    sizes: Sizes
+    n: tensor
+    logits: tensor
+    table: tensor  # the net's effective parameters
+    units: tensor  # each class's column of A, as a stored factor
+    bias: tensor  # b, and −inf past the last class
+    hidden: tensor  # the small net's q, t, d and c for each row
+    state: tensor
+    smoothing: tensor
+    z_loss: tensor
+    softcap: tensor
+    eps: tensor  # entmax's α − 1
+
+
+class Rows(NamedTuple):
+    first: tensor  # int64; the others follow it
+    inside: tensor
+    live: tensor  # inside, and not ignored
+    bad: tensor  # the label is out of range
+    label: tensor  # its column on this shard, or a negative number
+    weight: tensor  # the row's share in the mean's divisor
+
+
+@triton.jit
+def stored_columns(logits: tensor, NET: tl.constexpr) -> tensor:
+    """Whole tiles, with room for a fixed class."""
+    return (logits // NET.pad + 1) * NET.pad
+
+
+@triton.jit
+def unpack(
+    saved: tensor, sizes: Sizes, n: tensor, numbers: "tuple[tensor, ...]", C: tl.constexpr
+) -> tuple[tensor, ...]:
+    """A `Call`'s fields from `n` on. Triton 3.6 cannot return the whole, which may hold None."""
+    NET: tl.constexpr = C.net
+    # Triton notices only multiples of 16. Told of smaller ones, it vectorises at C = 1,000 too.
+    logits, table = tl.full((), sizes.logits, tl.int32) // C.align * C.align, saved + HEADER
+    units, bias, hidden, state = table, table, table, table
+    if C.net is not None:
+        columns = stored_columns(logits, NET).to(tl.int64)
+        units = table + NET.table.size
+        bias = units + columns * NET.factor
+        hidden = bias + columns
+        state = hidden + n.to(tl.int64) * NET.hidden
+    fields = n, logits, table, units, bias, hidden, state
+    for k in tl.static_range(len(numbers)):
+        fields += (tl.full((), numbers[k], C.acc),)
+    return fields
+
+
+@triton.jit
+def all_rows(count: tensor, block: tensor, SIZE: tl.constexpr, C: tl.constexpr) -> Rows:
+    """A block of `count` rows that have no labels."""
+    first, lane = tl.full((), block, tl.int32) * SIZE, tl.arange(0, SIZE)
+    inside, nowhere = lane < count - first, tl.full((SIZE,), -1, tl.int32)
+    return Rows(first.to(tl.int64), inside, inside, lane < 0, nowhere, inside.to(C.acc))
+
+
+@triton.jit
+def record_at(array: tensor, rows: Rows, WIDTH: tl.constexpr) -> tensor:
+    """Where each row's entries start. All that varies by block is one scalar product."""
+    return array + rows.first * WIDTH + tl.arange(0, rows.inside.shape[0]) * WIDTH
+
+
+@triton.jit
+def row_at(matrix: tensor, rows: Rows, stride: tensor) -> tensor:
+    """`record_at` for a stride of any size."""
+    return matrix + rows.first * stride + tl.arange(0, rows.inside.shape[0]).to(tl.int64) * stride
+
+
+@triton.jit
+def read_rows(call: Call, block: tensor, SIZE: tl.constexpr, C: tl.constexpr) -> Rows:
+    ops, sizes, rows = call.ops, call.sizes, all_rows(call.n, block, SIZE, C)
+    if C.target == "labels":
+        inside = rows.inside
+        label = tl.load(record_at(ops.target, rows, 1), inside, other=0)
+        live = inside & (label != sizes.ignore_index)
+        known = live & (label >= 0) & (label < sizes.classes)
+        if ops.weight is not None:
+            weight = tl.load(ops.weight + label, known, other=0.0)
+        else:
+            weight = known.to(C.acc)
+        bad = live ^ known
+        weight = tl.where(bad, 1.0, weight)
+        label = label.to(tl.int32) - sizes.offset
+        label = tl.where(known & (label < call.logits + C.fixed), label, -1)
+        rows = Rows(rows.first, inside, live, bad, label, weight)
+    return rows

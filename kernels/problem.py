@@ -1,0 +1,114 @@
+"""What the row pipeline's kernels are compiled for and told, given a call's operands."""
+
+from math import gcd
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from legendretron_fast._options import Options, class_count, holds_fixed_class
+
+from . import config, losses, runtime
+from .call import Operands, Sizes
+from .config import HEADER, Config, Demands, Digits, Net, Tiles, describe_net, describe_record
+
+
+class Problem(NamedTuple):
+    n: int
+    sizes: Sizes
+    numbers: tuple[float, ...]  # label smoothing, z-loss, softcap, entmax's α − 1
+    config: Config
+    plug: losses.Plug
+    options: Options
+    device: torch.device
+    net_tiles: Tiles  # for the net's own launches, which are the same under every loss
+    strip_tiles: Tiles  # for the backward kernel
+
+
+def choose_tiles(n: int, columns: int, demands: Demands) -> Tiles:
+    if runtime.INTERPRETED:
+        return config.interpreter_tiles(n, columns, demands.lanes)
+    return config.gpu_tiles(columns, demands)
+
+
+def _describe(ops: Operands, options: Options) -> tuple[Net | None, int]:
+    """The net, and the link's number of terms."""
+    x, rows, link, net = ops.x, ops.rows, ops.link, None
+    if rows is not None:
+        shape = int(rows.shape[0]), options.width, int(rows.shape[1] - 1) // options.width
+        digits = 0 if runtime.multiplies_whole(x.dtype) else config.stored_digits(x.dtype)
+        net = describe_net(*shape, options.loss != "softmax+", options.learn_scale, digits)
+        widest = choose_tiles(1, int(rows.shape[2]) + 1, Demands(net.lanes, x.element_size()))
+        net = net._replace(pad=widest.columns)
+    return net, 0 if link is None else int(link.shape[1]) + options.pinned
+
+
+def saved_size(operation: str, ops: Operands, options: Options) -> int:
+    """`call.unpack` finds the parts."""
+    net, terms = _describe(ops, options)
+    size, by_row = HEADER, 0 if operation == "net" else describe_record(terms, net).size
+    if net is not None:
+        size += net.table.size + (ops.x.shape[1] // net.pad + 1) * net.pad * (net.factor + 1)
+        by_row += net.hidden
+    return size + ops.x.shape[0] * by_row
+
+
+def _row_stride(matrix: Any) -> int:
+    # A lone row's stride is arbitrary, and Triton would compile anew for it.
+    return matrix.stride(0) if len(matrix) > 1 else matrix.shape[1]
+
+
+def describe(operation: str, ops: Operands, options: Options, differentiable: bool) -> Problem:
+    """Of a pass. In a map's backward pass, `ops.target` is the upstream gradient."""
+    x, target, shard, is_map = ops.x, ops.target, options.shard, operation != "loss"
+    n, logits = x.shape
+    fixed = 0 if is_map else holds_fixed_class(options)
+    x_stride, target_stride, kind = _row_stride(x), 0, "none"
+    if target is not None and target.is_floating_point():
+        target_stride, kind = _row_stride(target), "gradient" if is_map else "probabilities"
+    elif target is not None:
+        kind = "labels"
+    smoothing, z_loss = (0.0, 0.0) if is_map else (options.label_smoothing, options.z_loss)
+    softcap = float(options.softcap or 0)
+
+    net, terms = _describe(ops, options)
+    lanes = net.lanes if net else 0
+    spread = smoothing > 0 or kind in ("probabilities", "gradient")
+    plug = losses.choose(operation, options, losses.Form(spread, lanes * differentiable, terms))
+    dense = plug.dense and kind != "none"
+    digits = Digits()
+    if net and not runtime.multiplies_whole(x.dtype):
+        digits = config.choose_digits(x.dtype, net, softcap > 0, dense, runtime.allows_tf32())
+    size, align = x.element_size(), gcd(8, logits, x_stride, 0 if fixed else target_stride)
+    demands = Demands(lanes, size, plug.light and not dense, align * size >= 8)
+    demands = demands._replace(hopper=runtime.is_hopper(x.device))
+    constants = Config(
+        acc=tl.float64 if size == 8 else tl.float32,
+        digits=digits,
+        align=align,
+        tiles=choose_tiles(n, logits + fixed, demands),
+        record=describe_record(terms, net),
+        net=net,
+        capped=softcap > 0,
+        target=kind,
+        dense=dense,
+        smoothed=smoothing > 0,
+        fixed=fixed,
+        variant=plug.variant,
+        terms=terms,
+        pinned=options.pinned and terms > 0,
+        differentiable=differentiable and (net is not None or terms > 0),
+    )
+    sizes = Sizes(
+        logits=logits,
+        x_stride=x_stride,
+        target_stride=target_stride,
+        offset=shard.offset if shard else 0,
+        total=shard.total if shard else logits,
+        classes=class_count(logits, options),
+        ignore_index=int(options.ignore_index),
+    )
+    numbers = float(smoothing), float(z_loss), softcap, float(options.alpha - 1)
+    own_tiles = choose_tiles(n, logits, demands._replace(lanes=lanes or config.CHUNK, light=True))
+    strip_tiles = choose_tiles(n, logits + fixed, demands._replace(strips=True))
+    return Problem(n, sizes, numbers, constants, plug, options, x.device, own_tiles, strip_tiles)
