@@ -22,6 +22,7 @@ import legendretron_fast as lf
 
 CLASSES = 5
 NAMESPACES = "", ".autograd", ".distributed", ".estimators", ".functional", ".margin", ".reference"
+NAMESPACES += (".huggingface",)
 OPS = [name + way for name in ("loss", "net", "squash", "gev") for way in ("", "_backward")]
 
 

@@ -1,5 +1,6 @@
 """What `save_pretrained` keeps of the loss, and `restore`."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -32,8 +33,18 @@ def test_every_kind_of_loss_trains_and_comes_back(kind, tmp_path):
         loss = kind(num_classes=VOCABULARY, **options)
     except TypeError:
         loss = kind(**options)
-    model = patch(tiny.build("llama"), loss)
-    tiny.step(model, tiny.batch("llama"))
+    alone, (stock, model), inputs = (
+        copy.deepcopy(loss),
+        tiny.pair("llama", loss),
+        tiny.batch("llama"),
+    )
+    model.activation_checkpointing_enable()
+    labels = inputs["labels"][:, 1:].flatten()
+    logits = stock(inputs["input_ids"]).logits[:, :-1].flatten(0, 1)
+    (expected := alone(logits, labels.masked_fill(labels == -100, 7))).backward()
+    assert_close(tiny.step(model, inputs)[0].loss, expected)
+    assert_close(loss.state_dict(), alone.state_dict())  # a running state has seen the batch once
+
     other = restore(reloaded(model, tmp_path), tmp_path)
     assert repr(other.legendretron.loss) == repr(loss) and not other.legendretron.loss.training
     assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
