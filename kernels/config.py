@@ -203,11 +203,11 @@ def _net_tiles(demands: Demands) -> Tiles:
     if demands.element_size == 8:
         return Tiles(16, 32 if demands.lanes <= 32 else 16, 16)
     if demands.lanes > 32:
-        return Tiles(32, 32, 16)
+        return Tiles(32, 16 if demands.lanes > 64 and demands.strips else 32, 16)
     wide = demands.light and demands.aligned and demands.lanes == CHUNK
     roomy = wide and demands.element_size == 2 and demands.hopper
     if demands.strips:
-        return Tiles(64, 64 if roomy else 32, 16, stages=3 if demands.aligned else 1)
+        return Tiles(64, 64 if roomy else 32, 16, stages=1 + demands.aligned + wide)
     return Tiles(64, 128 if roomy else 64 if wide else 32, 16, stages=3)
 
 

@@ -79,7 +79,9 @@ class RowLoss(plan.Plan):
         self, grad: Tensor, ops: Operands, needs: Sequence[Any], d_x: Tensor | None
     ) -> Gradients:
         """`d_x` holds the gradient for the expected upstream gradient, if it is given."""
-        key = *needs, grad.dtype, grad.stride(), d_x is None
+        x, target, _, rows, scalars, link, saved = ops
+        # Saved-tensor hooks may give back other strides than the forward pass had.
+        key = *needs, x.stride(), target.stride(), grad.stride(), grad.dtype, d_x is None
         key += (self.heeds_tf32 and runtime.allows_tf32(),)
         pipeline = self.pipelines.get(key)
         if pipeline is None:
@@ -88,7 +90,6 @@ class RowLoss(plan.Plan):
             expected = nan if d_x is None else self.expected
             pipeline = self._pipeline(ops, True).backward(wanted, stride, expected)
             self.pipelines[key] = pipeline
-        x, target, _, rows, scalars, link, saved = ops
         d_x = empty_gradient(x) if needs[0] and d_x is None else d_x
         d_target = empty_gradient(target) if needs[1] else None
         d_rows = torch.empty_like(rows) if needs[3] else None

@@ -37,7 +37,9 @@ def _deformed_exp(call: Call, t: tensor, C: tl.constexpr) -> tuple[tensor, tenso
     elif C.variant == "linear":
         p, slope = tl.where(outside, 0.0, base), (base > 0).to(C.acc)
     else:
-        p = tl.where(outside, 0.0, exp(log1p(call.eps * t) * (1 / call.eps)))
+        step = call.eps * t  # which may round to −1 while `base` is still positive
+        outside = step <= -1
+        p = tl.where(outside, 0.0, exp(log1p(step) * (1 / call.eps)))
         slope = tl.where(outside, 0.0, p / base)
     return p, slope
 

@@ -109,6 +109,23 @@ def test_dtypes(gpu):
 
 @pytest.mark.emulated
 @pytest.mark.chosen
+def test_a_repeat_goes_to_the_current_stream(monkeypatch):
+    """As the capture of a CUDA graph needs."""
+    criterion = make("cross_entropy", CLASSES, Backend("triton", "cpu"), reduction="none")
+    x, y = batch(criterion, N, CLASSES, Backend("triton", "cpu"))
+    with emulation.device(80) as gpu:
+        check(criterion, x, y)
+        streams, launch = [], gpu.launcher_cls.__call__
+        monkeypatch.setattr(
+            gpu.launcher_cls, "__call__", lambda *a: streams.append(a[4]) or launch(*a)
+        )
+        gpu.get_current_stream = lambda device: 7
+        check(criterion, x, y)
+    assert streams == [7, 7]
+
+
+@pytest.mark.emulated
+@pytest.mark.chosen
 def test_devices():
     import softgpu
 

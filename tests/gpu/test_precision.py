@@ -51,7 +51,9 @@ def _check(criterion, x, y, scale):
     # The reference rounds its float32 gradient once, which is the best that the dtype allows.
     assert error(ours["input"], truth["input"]) <= 1.25 * error(plain["input"], truth["input"])
     for name, _ in criterion.named_parameters():
-        assert error(ours[name], truth[name]) <= HALF_PARAMETERS, name
+        # Where 1 − p is under about 1e-5, float32 itself does not have it to 8 bits.
+        allowed = max(HALF_PARAMETERS, 3 * error(plain[name], truth[name]))
+        assert error(ours[name], truth[name]) <= allowed, name
 
 
 @pytest.mark.chosen(90, loss="legendretron", dtype=torch.bfloat16)
@@ -65,7 +67,6 @@ def test_sixteen_bit_logits(gpu, loss, dtype):
         x, y = batch(criterion, N, criterion.num_classes, gpu, dtype)
         y = y.clamp_max(CLASSES - 1)
         change(x, y)
-        print(change.__name__)
         _check(criterion, x, y, 2.0**15 if dtype is torch.float16 else 1.0)
 
 

@@ -18,12 +18,11 @@ SHARED_LIMIT = 99 * 1024
 
 
 @functools.cache
-def report(target, cases=("legendretron",), shapes=(ALIGNED, FEW_ROWS, ODD)):
+def report(target, cases=("legendretron",), shapes=(ALIGNED, FEW_ROWS, ODD), dtype="bfloat16"):
     """Launches by case and shape. This process may be interpreting, so another compiles."""
     command = [sys.executable, BENCH / "gpu" / "report.py", "--json", "--target", target]
-    done = subprocess.run(
-        [*command, "--case", *cases, "--shape", *shapes], capture_output=True, text=True
-    )
+    command += ["--case", *cases, "--shape", *shapes, "--dtype", dtype]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     steps = {}
     for launch in map(json.loads, done.stdout.splitlines()):
@@ -75,6 +74,13 @@ def test_rows_that_fit_the_chip_are_read_once(case):
     (step,) = report("sm_90", (case,), ("1024x8192",)).values()
     assert [(launch["kernel"], launch["load"]) for launch in step[:1]] == [("whole_rows", 16)]
     assert not any(launch["spills"] or launch["atomics"] for launch in step)
+
+
+@pytest.mark.emulated  # which keeps its many compilations to the sweep
+@pytest.mark.parametrize("case", ["legendretron_options", "units_32", "units_64", "units_128"])
+def test_float32_nets_fit_a_consumer_card(case):
+    (step,) = report("sm_86", (case,), (SMALL,), "float32").values()
+    assert all(launch["shared"] <= SHARED_LIMIT for launch in step), step
 
 
 @pytest.mark.parametrize(("target", "shared"), [("sm_100", SHARED_LIMIT), ("gfx942", 64 * 1024)])

@@ -231,6 +231,24 @@ def test_entmax_far_from_zero_in_bfloat16(alpha, backend):
     assert torch.equal(p, (x == -1000).to(p))
 
 
+@pytest.mark.chosen(80, alpha=1.01)
+@pytest.mark.parametrize(("alpha", "edge"), [(1.01, -100), (1.08, -12.5), (1.32, -3.125)])
+def test_entmax_with_a_logit_on_the_edge_of_the_support(alpha, edge, backend):
+    # (α − 1) · edge rounds to −1, though it is not quite that.
+    x = torch.tensor([[0, -1, edge]], dtype=torch.float32, device=backend.device)
+    assert_accurate(lf.EntmaxLoss(alpha, backend=backend.name), x, x.new_zeros(1).long())
+
+
+@pytest.mark.parametrize("loss", ["legendretron", "canonical"])
+def test_hooks_that_change_the_saved_strides(loss, fused):
+    criterion, x, _ = problem(loss, fused, classes=8, dtype=torch.float64)
+    x, y = (t.repeat(1, 3)[:, :8] for t in (x, torch.randn_like(x).softmax(1)))
+    truth = evaluate(twin(criterion), x, y)
+    for pack in torch.Tensor.contiguous, torch.Tensor.detach, torch.Tensor.contiguous:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            assert_close(evaluate(criterion, x, y), truth, 1e-11)
+
+
 @pytest.mark.parametrize("alpha", [1.0, 1 + 1e-7])
 def test_entmax_at_one_is_softmax(alpha, backend):
     _, x, y = problem("entmax", backend)
