@@ -9,6 +9,7 @@
 
 namespace nb = nanobind;
 
+void bind_noise(nb::module_& m);
 void bind_svc(nb::module_& m);
 
 namespace lf {
@@ -183,5 +184,6 @@ NB_MODULE(_cpu, m) {
   m.def("instruction_set", instruction_set);
   m.def("use_instruction_set", use_instruction_set);
   m.def("apply_math", [](const char* name, A values) { apply_math(name, as_flat(values, name)); });
+  bind_noise(m);
   bind_svc(m);
 }

@@ -1,18 +1,22 @@
 """The Triton backend. docs/gpu.md describes the launches."""
 
-from legendretron_fast._ops.plan import Operands, Plan
-from legendretron_fast._options import Options
+import torch
 
-from . import gev, operations
+from legendretron_fast._ops.plan import Operands, Plan, TablePlan
+from legendretron_fast._options import Options
+from legendretron_fast.reference.noise_table import Table
+
+from . import gev, noise_table, noisy, operations
 from .runtime import INTERPRETED
 
-__all__ = ["INTERPRETED", "plan", "saved_size"]
+__all__ = ["INTERPRETED", "plan", "saved_size", "table_plan"]
 
 _PLANS = {
     "loss": operations.RowLoss,
     "net": operations.RowMap,
     "squash": operations.RowMap,
     "gev": gev.GEVLoss,
+    "noisy": noisy.NoisyLoss,
 }
 
 
@@ -21,4 +25,10 @@ def plan(operation: str, operands: Operands, options: Options) -> Plan:
 
 
 def saved_size(operation: str, operands: Operands, options: Options) -> int:
+    if operation == "noisy":
+        return noisy.saved_size(operands)
     return 0 if operation == "gev" else operations.saved_size(operation, operands, options)
+
+
+def table_plan(table: Table, rows: int, dtype: torch.dtype) -> TablePlan:
+    return noise_table.NoiseTable(table, rows, dtype)

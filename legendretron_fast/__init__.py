@@ -20,6 +20,7 @@ from .modules.fixed import CrossEntropyLoss, EntmaxLoss, SparsemaxLoss
 from .modules.gev import GEVLoss
 from .modules.legendretron import LegendreTronLoss
 from .modules.linear import LinearLoss
+from .modules.noisy import NoisyLabelLoss
 
 __version__ = "0.1.0"
 
@@ -34,6 +35,7 @@ __all__ = [
     "LeeLinWahbaLoss",
     "LegendreTronLoss",
     "LinearLoss",
+    "NoisyLabelLoss",
     "PairwiseAUCLoss",
     "SparsemaxLoss",
     "WestonWatkinsLoss",

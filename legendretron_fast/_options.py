@@ -36,6 +36,7 @@ MAX_UNITS = 128  # blocks * width * depth
 MAX_TERMS = 8
 MAX_CLASSES = 2**24  # every class index is then exact in float32
 MAX_ROWS = 2**31 - 1
+MAX_SLOTS = 64  # classes that one label may come from
 MIN_XI = -4
 
 # A logit this low is a mask. It takes in the usual −1e4, which bfloat16 rounds to −9,984.

@@ -11,16 +11,19 @@ from torch import Tensor
 
 from ._core.torch_state import EAGER, TRACED, for_kernels, mode
 from ._ops import early, library, reference
-from ._ops.operations import GEV, LOSS, NET, SQUASH, Operation
+from ._ops.operations import GEV, LOSS, NET, NOISY, SQUASH, Operation
 from ._ops.plan import Gradients, Operands
 from ._ops.planning import planned
 from ._ops.ways import as_op, wants_plain_torch
 from ._options import Options
 
-__all__ = ["FusedGEV", "FusedLoss", "FusedNet", "FusedSquash", "Options"]
+__all__ = ["FusedGEV", "FusedLoss", "FusedNet", "FusedNoisyLabel", "FusedSquash", "Options"]
 
 
-def _forward(ctx: Any, operation: Operation, operands: Operands, options: Options) -> Tensor:
+def _forward(
+    ctx: Any, operation: Operation, operands: Operands, options: Options
+) -> tuple[Tensor, Tensor | None]:
+    """The result, and `saved` unless the gradients came with the loss."""
     ctx.options = options
     if mode(operands) is not EAGER and as_op(operands[0], options):
         ctx.plan = None
@@ -34,7 +37,7 @@ def _forward(ctx: Any, operation: Operation, operands: Operands, options: Option
         else:
             result, saved = plan.forward(operands, bool(needs))
     ctx.save_for_backward(saved, *operands)
-    return result
+    return result, saved
 
 
 def _backward(ctx: Any, operation: Operation, grad: Tensor) -> Gradients:
@@ -74,7 +77,7 @@ class FusedLoss(torch.autograd.Function):
         link: Tensor | None,
         options: Options,
     ) -> Tensor:
-        return _forward(ctx, LOSS, (input, target, weight, rows, scalars, link), options)
+        return _forward(ctx, LOSS, (input, target, weight, rows, scalars, link), options)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
@@ -86,7 +89,7 @@ class FusedNet(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, rows: Tensor, scalars: Tensor, options: Options) -> Tensor:
-        return _forward(ctx, NET, (input, rows, scalars), options)
+        return _forward(ctx, NET, (input, rows, scalars), options)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
@@ -98,7 +101,7 @@ class FusedSquash(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, link: Tensor | None, options: Options) -> Tensor:
-        return _forward(ctx, SQUASH, (input, link), options)
+        return _forward(ctx, SQUASH, (input, link), options)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
@@ -117,11 +120,42 @@ class FusedGEV(torch.autograd.Function):
         pos_weight: Tensor | None,
         options: Options,
     ) -> Tensor:
-        return _forward(ctx, GEV, (input, target, weight, pos_weight), options)
+        return _forward(ctx, GEV, (input, target, weight, pos_weight), options)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         return _backward(ctx, GEV, grad)
+
+
+class FusedNoisyLabel(torch.autograd.Function):
+    """`apply(input, target, weight, sources, rates, options)`: the noisy-label loss.
+
+    Row i of `sources` (N, K) names the classes that row i's label may come from; any other number
+    is an empty slot. Row i of `rates` (N, K + 2) has each one's chance of getting that label, then
+    the floor f, then the share λ of plain cross-entropy. Gradients reach `input` alone.
+
+    Returns the loss, and a private summary of the rows, which `NoisyLabelLoss` learns from.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        sources: Tensor,
+        rates: Tensor,
+        options: Options,
+    ) -> tuple[Tensor, Tensor]:
+        loss, saved = _forward(ctx, NOISY, (input, target, weight, sources, rates), options)
+        evidence = ctx.prepared[-1] if saved is None else saved
+        ctx.mark_non_differentiable(evidence)
+        ctx.set_materialize_grads(False)
+        return loss, evidence
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:  # type: ignore[override]
+        return (None,) * 6 if grad is None else _backward(ctx, NOISY, grad)
 
 
 _FUNCTIONS: dict[str, Any] = {
@@ -144,3 +178,16 @@ def _apply(operation: Operation, operands: Operands, options: Options) -> Tensor
         [getattr(t, "requires_grad", False) for t in operands]  # noqa: C419 (for torch.compile)
     )
     return library.run_forward(operation, operands, options, differentiable)[0]
+
+
+def _apply_noisy(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    """`_apply` for the noisy-label loss, which also gives its evidence."""
+    input, how = operands[0], mode(operands)
+    if wants_plain_torch(how, input, options):
+        NOISY.check(*operands, options)
+        call = NOISY.name, operands, options
+        return reference.evaluate(*call), reference.saved_by(*call)
+    if how is EAGER:
+        return FusedNoisyLabel.apply(*operands, options)
+    differentiable = torch.is_grad_enabled() and input.requires_grad
+    return library.run_forward(NOISY, operands, options, differentiable)

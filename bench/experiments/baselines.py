@@ -19,6 +19,18 @@ class GeneralisedCrossEntropy(lf.CrossEntropyLoss):
         return torch.expm1(super().forward(input, target) * -self.q).mean() / -self.q
 
 
+class MatrixCorrection(lf.CrossEntropyLoss):
+    """`ForwardCorrection` for any noise: `matrix[j, y]` is the chance that class j gets label y."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__()
+        self.by_label = matrix.T.contiguous()
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        chances = torch.linalg.vecdot(input.softmax(1), self.by_label[target])
+        return -(chances + torch.finfo(input.dtype).tiny).log().mean()
+
+
 class ForwardCorrection(lf.CrossEntropyLoss):
     """−log (Tᵀp)_y with the true noise matrix T, of Patrini et al. (2017). `prob` is the clean p.
 

@@ -134,10 +134,10 @@ def seed_count(cells: Iterable[Sequence[Any]]) -> str:
     return str(counts[0]) if len(counts) == 1 else f"{counts[0]}–{counts[-1]}"
 
 
-def publish(docs: Path, name: str, text: str) -> None:
+def publish(docs: Path, name: str, text: str, page: str = "experiments.md") -> None:
     """Put `text` between the page's markers for `name`, which are added if it has none."""
     docs.mkdir(parents=True, exist_ok=True)
-    path = docs / "experiments.md"
+    path = docs / page
     old = path.read_text(encoding="utf-8") if path.exists() else ""
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
     before, marked, rest = old.partition(start)

@@ -24,7 +24,7 @@ METHODS: dict[str, Callable[[int], Any]] = {
 }
 _LAST_TRAINING_DRAWER = 16  # of 20
 # The decay was chosen for cross-entropy, training on drawers 1 to 14 and validating on 15 and 16.
-_RECIPE = Recipe(epochs=6, batch_size=128, learning_rate=0.005, weight_decay=0.001)
+RECIPE = Recipe(epochs=6, batch_size=128, learning_rate=0.005, weight_decay=0.001)
 
 
 def network(classes: int) -> nn.Module:
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace, noise: float, method: str, seed: int) -> dict[
         epochs.append(experiment.quality(p.numpy(), y[~known]))
         model.train()
 
-    recipe = _RECIPE._replace(epochs=args.epochs or _RECIPE.epochs)
+    recipe = RECIPE._replace(epochs=args.epochs or RECIPE.epochs)
     train(model, criterion, images[known], torch.from_numpy(labels), recipe, on_epoch=test)
     return {**epochs[-1], "curve": [epoch["accuracy"] for epoch in epochs]}
 

@@ -138,4 +138,16 @@ inline void store_gradient(const Batch& batch, Index row, Index col, Index n, co
   store_span(batch.call.d_input, batch.source(row), col, n, dx, ahead);
 }
 
+inline void write_losses(const Batch& batch, const Real* losses, double divisor) {
+  const Call& call = batch.call;
+  if (call.reduction == Reduction::kNone) {
+    batch.clear_ignored(call.result);
+    batch.each_row(5, [&](Index row) { store_one(call.result, batch.source(row), losses[row]); });
+    return;
+  }
+  double total = 0;
+  for (Index row = 0; row < batch.live; ++row) total += losses[row];
+  store_one(call.result, 0, total / divisor);
+}
+
 }  // namespace lf::LF_TARGET

@@ -36,18 +36,6 @@ void with_net(const Batch& batch, const Saved& saved, const Body& body) {
   body(&net);
 }
 
-void write_losses(const Batch& batch, const Real* losses, double divisor) {
-  const Call& call = batch.call;
-  if (call.reduction == Reduction::kNone) {
-    batch.clear_ignored(call.result);
-    batch.each_row(5, [&](Index row) { store_one(call.result, batch.source(row), losses[row]); });
-    return;
-  }
-  double total = 0;
-  for (Index row = 0; row < batch.live; ++row) total += losses[row];
-  store_one(call.result, 0, total / divisor);
-}
-
 void loss_with_gradients(const Batch& batch) {
   const Targets targets(batch, false);
   const Buffer<Real> losses(batch.live, Fill::kNothing);

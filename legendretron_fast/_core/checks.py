@@ -10,6 +10,7 @@ from .._options import (
     BACKENDS,
     MAX_CLASSES,
     MAX_ROWS,
+    MAX_SLOTS,
     MAX_TERMS,
     MAX_UNITS,
     MIN_XI,
@@ -212,6 +213,68 @@ def _check_probabilities(input: Tensor, target: Tensor, options: Options) -> Non
         raise ValueError(
             f"ignore_index={options.ignore_index} has no meaning for probability targets"
         )
+
+
+def check_noisy_options(options: Options) -> None:
+    traits = TRAITS[options.loss]
+    if traits.link or traits.fixed_class or not traits.normalised:
+        raise ValueError(f"the noisy-label loss goes with loss 'softmax', got {options.loss!r}")
+    if options.label_smoothing:
+        raise ValueError(
+            f"label_smoothing must be 0 for the noisy-label loss, got {options.label_smoothing}: "
+            "it would make labels wrong on purpose, and the table would learn to undo that"
+        )
+    if options.shard is not None:
+        raise ValueError(
+            "the noisy-label loss cannot be sharded: a label's sources lie on any rank"
+        )
+
+
+def check_hard_labels(target: Tensor) -> None:
+    if not isinstance(target, Tensor):
+        raise TypeError(f"target must be a tensor, got {type(target).__name__}")
+    if target.dtype not in _INTEGERS:
+        raise TypeError(
+            f"the noisy-label loss takes integer labels, got a target of {target.dtype}: it looks "
+            "up the classes that one given label may come from. For mixup, take it once for each "
+            "of the two labels"
+        )
+
+
+def check_slots(input: Tensor, sources: Tensor, rates: Tensor, rows: int, further: int) -> None:
+    """`sources` has these many rows, and `rates` has `further` more columns than it."""
+    if not isinstance(sources, Tensor) or sources.dtype not in _INTEGERS:
+        got = sources.dtype if isinstance(sources, Tensor) else type(sources).__name__
+        raise TypeError(f"sources must be an integer tensor, got {got}")
+    if sources.device != input.device:
+        raise _device_error("sources", sources, input)
+    if sources.dim() != 2 or sources.shape[0] != rows or not 0 < sources.shape[1] <= MAX_SLOTS:
+        raise ValueError(
+            f"sources must have {rows} rows and from 1 to {MAX_SLOTS} columns, got shape "
+            f"{tuple(sources.shape)}"
+        )
+    check_float("rates", rates, input)
+    if rates.shape != (rows, sources.shape[1] + further):
+        raise ValueError(
+            f"rates must have shape {(rows, sources.shape[1] + further)}, got {tuple(rates.shape)}"
+        )
+    if rates.requires_grad and torch.is_grad_enabled():
+        raise ValueError("rates requires a gradient, but the noise table gets none: detach it")
+
+
+def check_noisy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    sources: Tensor,
+    rates: Tensor,
+    options: Options,
+) -> None:
+    check_hard_labels(target)
+    check_options(options)
+    check_noisy_options(options)
+    check_loss(input, target, weight, None, None, None, options)
+    check_slots(input, sources, rates, input.shape[0], 2)
 
 
 def check_xi(xi: float) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils.module_tracker import ModuleTracker
 
 PRIVATE_NAMES: list[tuple[str, str]] = []  # every module and name asked for, for the tests
 
@@ -53,6 +54,7 @@ Loss: Any = _private("torch.nn.modules.loss", "_Loss", _PlainLoss)
 transforming = _private("torch._C", "_are_functorch_transforms_active", _refuses_a_function)
 _dispatch_modes = _private("torch._C", "_len_torch_dispatch_stack", lambda: 1)
 _saved_tensor_hooks = _private("torch._C._autograd", "_top_saved_tensors_default_hooks", None)
+_forward_mode_on = _private("torch._C", "_is_fwd_grad_enabled", lambda: False)
 _HAS_DUAL_LEVEL = _private("torch.autograd.forward_ad", "_current_level", None) is not None
 _HAS_EXPORT_FLAG = _private("torch.compiler", "_is_exporting_flag", None) is not None
 
@@ -93,6 +95,19 @@ def readable(tensor: Tensor) -> bool:
 def offloading() -> bool:
     """Whether hooks take the saved tensors, as under checkpointing."""
     return _saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None
+
+
+def in_function() -> bool:
+    """Whether this may be inside a Function's forward, as under reentrant checkpointing."""
+    return not (_forward_mode_on() or torch.is_inference_mode_enabled())
+
+
+_tracker = ModuleTracker()
+
+
+def in_backward() -> bool:
+    """Whether a backward pass has called this, as when it recomputes a checkpoint."""
+    return _tracker.is_bw
 
 
 def for_kernels(grad: Tensor) -> Tensor | None:

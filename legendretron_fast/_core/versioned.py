@@ -115,6 +115,10 @@ class Versioned(LoadsWhole):
         """Under FSDP2, accelerate looks up every key of a state dict as an attribute."""
         return self.get_extra_state()
 
+    @_extra_state.setter
+    def _extra_state(self, raw: Tensor) -> None:
+        """transformers assigns raw memory to each key that a checkpoint lacks."""
+
     def set_extra_state(self, state: Tensor) -> None:
         # transformers calls this directly, and lets its users change the number of classes.
         self._set_flags(self._check(state, but="num_classes"))
@@ -151,9 +155,12 @@ class Versioned(LoadsWhole):
     # the checkpoint lacks, and initialises only the kinds of module that it knows.
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        was_meta = getattr(getattr(self, name, None), "is_meta", False)
+        self._note_if_raw(name, param)
         super().register_parameter(name, param)
-        if was_meta and param is not None and not param.is_meta and not hasattr(param, _LOADED):
+
+    def _note_if_raw(self, name: str, new: Tensor | None) -> None:
+        was_meta = getattr(getattr(self, name, None), "is_meta", False)
+        if was_meta and new is not None and not new.is_meta and not hasattr(new, _LOADED):
             self._unfilled |= {name}
 
     @property

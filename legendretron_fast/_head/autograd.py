@@ -19,6 +19,8 @@ from . import library, scaling, top, unfused
 from .chunks import Head, Plan, on_host
 from .sweep import sweep
 
+Loss = tuple[Tensor, Tensor | None]  # and, of the noisy-label loss, its evidence
+
 _NONE = [False] * len(Head._fields)
 
 
@@ -54,23 +56,25 @@ def _backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, wanted: list[bool], *tensors: Any) -> Tensor:
+    def forward(ctx: Any, plan: Plan, wanted: list[bool], *tensors: Any) -> Loss:
         ctx.plan, ctx.early = plan, any(wanted)
         ctx.save_for_backward(*tensors)
-        loss, ctx.prepared = sweep(Head(*tensors), plan, None, wanted)
-        return loss
+        loss, ctx.prepared, evidence = sweep(Head(*tensors), plan, None, wanted)
+        if evidence is not None:
+            ctx.mark_non_differentiable(evidence)
+        return loss, evidence
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return None, None, *_backward(ctx, grad)
 
 
-def head_loss(head: Head, plan: Plan) -> Tensor:
+def head_loss(head: Head, plan: Plan) -> Loss:
     """The loss under reduction "sum" or "none", in the accumulator's dtype."""
     how, features, options = mode(head), head.features, plan.options
     # An eager call runs even the reference a chunk at a time, since memory is what a head is for.
     if features.is_meta or (how is not EAGER and wants_plain_torch(how, features, options)):
-        return unfused.loss(head, plan)
+        return unfused.loss(head, plan), unfused.evidence(head, plan) if head.noisy else None
     if how is EAGER or options.shard is not None:
         return _HeadLoss.apply(plan, _early(head, plan) if early.allowed() else _NONE, *head)
     # The op saves its gradients as tensors, so hooks can free them.

@@ -38,6 +38,11 @@ class Head(NamedTuple):
     scalars: Tensor | None
     link: Tensor | None
 
+    @property
+    def noisy(self) -> bool:
+        """Whether `rows` and `scalars` are no net, but the noisy-label loss's sources and rates."""
+        return self.rows is not None and not self.rows.is_floating_point()
+
     def marked(self, needs: Sequence[bool]) -> list[Any]:
         return [tensor for tensor, need in zip(self, needs, strict=True) if need]
 
@@ -101,7 +106,9 @@ def with_plan_dtype(head: Head, plan: Plan) -> Head:
     """`head`, with the parameters converted once rather than for every chunk."""
     wide = accumulator(plan.dtype)
     bias = None if head.bias is None else head.bias.to(plan.dtype)
-    learned = [None if t is None else t.to(wide).contiguous() for t in head[4:]]
+    learned = [
+        t.to(wide).contiguous() if t is not None and t.is_floating_point() else t for t in head[4:]
+    ]
     return Head(head.features, head.weight.to(plan.dtype), bias, head.target, *learned)
 
 

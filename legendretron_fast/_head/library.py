@@ -10,7 +10,7 @@ from .._ops.library import OPTIONS_SCHEMA, flat_options, read_options
 from .._options import accumulator
 from . import scaling, top, unfused
 from .chunks import Head, Plan, spread
-from .sweep import sweep
+from .sweep import evidence_shape, sweep
 
 _COUNT = len(Head._fields)
 
@@ -25,14 +25,17 @@ def joined(head: Head, plan: Plan) -> tuple[Any, ...]:
 
 
 def _sweep_op(*arguments: Any) -> list[Tensor]:
-    loss, grads = sweep(*_split(arguments[:-2]), *arguments[-2:])
-    return [loss, *[g for g in grads if g is not None]]
+    loss, grads, evidence = sweep(*_split(arguments[:-2]), *arguments[-2:])
+    return [t for t in (loss, *grads, evidence) if t is not None]
 
 
 def _fake_sweep(*arguments: Any) -> list[Tensor]:
     head, plan = _split(arguments[:-2])
-    shapes = [head.features.shape[:1] if plan.options.reduction == "none" else ()]
+    shapes: list[Sequence[int]] = [
+        head.features.shape[:1] if plan.options.reduction == "none" else ()
+    ]
     shapes += [t.shape for t in head.marked(arguments[-1])]
+    shapes += [evidence_shape(head)] if head.noisy else []
     return [head.features.new_empty(shape, dtype=accumulator(plan.dtype)) for shape in shapes]
 
 
@@ -72,9 +75,10 @@ def _fake_topk(*arguments: Any) -> tuple[Tensor, Tensor]:
     return values, torch.empty_like(values, dtype=torch.int64)
 
 
-def run_forward(head: Head, plan: Plan, wanted: list[bool]) -> Tensor:
-    """The loss. The gradients that are `wanted` come with it, and wait for the backward pass."""
-    return torch.ops.legendretron_fast.linear(*joined(head, plan), None, wanted)[0]
+def run_forward(head: Head, plan: Plan, wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
+    """The loss and any evidence. The `wanted` gradients come too, and wait to be scaled."""
+    results = torch.ops.legendretron_fast.linear(*joined(head, plan), None, wanted)
+    return results[0], results[-1] if head.noisy else None
 
 
 def run_backward(

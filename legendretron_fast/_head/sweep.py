@@ -7,20 +7,25 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_labels
-from .._ops.operations import LOSS
+from .._ops.operations import LOSS, NOISY, Operation
 from .._ops.planning import planned
 from .._options import Options, accumulator, class_count
+from ..reference.noisy import FIELDS
 from .chunks import Head, Plan, chunks, products_for, spread, with_plan_dtype
 
 Gradients = list[Tensor | None]
 
 
 def _chunk_loss(
-    operands: tuple[Any, ...], options: Options, upstream: Tensor, needs: Sequence[bool]
-) -> tuple[Tensor, Sequence[Tensor | None]]:
-    plan = planned(LOSS, operands, options, ())
+    operation: Operation,
+    operands: tuple[Any, ...],
+    options: Options,
+    upstream: Tensor,
+    needs: Sequence[bool],
+) -> tuple[Tensor, Sequence[Tensor | None], Tensor]:
+    plan = planned(operation, operands, options, ())
     losses, saved = plan.forward(operands, any(needs))
-    return losses, plan.backward(upstream, saved, operands, needs) if any(needs) else ()
+    return losses, plan.backward(upstream, saved, operands, needs) if any(needs) else (), saved
 
 
 def _check_labels(head: Head, options: Options) -> None:
@@ -29,12 +34,18 @@ def _check_labels(head: Head, options: Options) -> None:
         check_labels(head.target, class_count(len(head.weight), options), options.ignore_index)
 
 
+def evidence_shape(head: Head) -> tuple[int, int]:
+    assert head.rows is not None
+    return head.rows.shape[0], FIELDS + head.rows.shape[1]
+
+
 def sweep(
     head: Head, plan: Plan, upstream: Tensor | None, needs: Sequence[bool]
-) -> tuple[Tensor, Gradients]:
-    """The loss, summed unless the reduction is "none", and a gradient wherever `needs` says.
+) -> tuple[Tensor, Gradients, Tensor | None]:
+    """The loss, a gradient wherever `needs` says, and the noisy-label loss's evidence.
 
-    Everything comes back in the accumulator's dtype. `upstream` is the loss's gradient; None is 1.
+    The loss is summed unless the reduction is "none". Everything comes back in the accumulator's
+    dtype. `upstream` is the loss's gradient; None is 1.
     """
     _check_labels(head, plan.options)
     wide, features = accumulator(plan.dtype), head.features
@@ -47,14 +58,23 @@ def sweep(
         if grad is not None and grad is not d_weight:  # the first chunk overwrites that one
             grad.zero_()
 
+    evidence = losses.new_zeros(evidence_shape(head)) if head.noisy else None
     first = True
     with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
         head = with_plan_dtype(head, plan)
         products, chunk_needs = products_for(head, plan), (any(needs[:3]), *needs[3:])
         for which, part, logits in chunks(head, plan, products):
-            operands = (logits, head.target[which], *head[4:])
+            operands: tuple[Any, ...]
+            operation, operands = LOSS, (logits, head.target[which], *head[4:])
+            if evidence is not None:
+                lines: Any = head[5:7]
+                operation, operands = NOISY, (*operands[:3], *[t[which] for t in lines])
             got: Any
-            losses[which], got = _chunk_loss(operands, options, upstream[which], chunk_needs)
+            losses[which], got, saved = _chunk_loss(
+                operation, operands, options, upstream[which], chunk_needs
+            )
+            if evidence is not None:
+                evidence[which] = saved[: len(part) * evidence.shape[1]].view(len(part), -1)
             if d_features is not None:
                 d_features[which] = products.features_gradient(got[0]).to(wide)
             if d_weight is not None:
@@ -71,4 +91,4 @@ def sweep(
         d_weight.zero_()
     if options.shard is not None and d_features is not None:
         options.shard.all_reduce(d_features)
-    return losses if plan.options.reduction == "none" else losses.sum(), grads
+    return losses if plan.options.reduction == "none" else losses.sum(), grads, evidence

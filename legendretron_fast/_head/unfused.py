@@ -25,7 +25,13 @@ def _logits(head: Head, plan: Plan) -> Tensor:
 def loss(head: Head, plan: Plan) -> Tensor:
     """Differentiable to any order."""
     options = plan.options._replace(out_dtype=accumulator(plan.dtype))
+    if head.noisy:
+        return reference.evaluate("noisy", (_logits(head, plan), *head[3:7]), options)
     return reference.evaluate("loss", (_logits(head, plan), *head[3:]), options)
+
+
+def evidence(head: Head, plan: Plan) -> Tensor:
+    return reference.saved_by("noisy", (_logits(head, plan), *head[3:7]), plan.options)
 
 
 def differentiate(head: Head, plan: Plan, grad: Tensor, needs: Sequence[bool]) -> Gradients:

@@ -1,18 +1,20 @@
 """The one place that chooses among the backends, and what each of them offers.
 
-There are four operations:
+There are five operations:
 
     loss    (input, target, weight, rows, scalars, link)   the row losses, reduced
     net     (input, rows, scalars)                         z, after the softcap
     squash  (input, link)                                  p for entmax, log p for "canonical"
     gev     (input, target, weight, pos_weight)            the elementwise losses, reduced
+    noisy   (input, target, weight, sources, rates)        the noisy-label loss, reduced
 
-A backend is a module with two functions:
+A backend is a module with three functions:
 
     plan(operation, operands, options) -> Plan   for all operands with these shapes, strides, dtypes
                                                  and device. It keeps none of the tensors.
     saved_size(operation, operands, options)     len(saved), by arithmetic that a symbolic row count
                                                  can pass through
+    table_plan(table, rows, dtype) -> TablePlan  the noise table's steps, for batches of that size
 
 Operands arrive checked. `input` is (N, K) with unit column stride and any row stride, as is a
 probability target, which may have any float dtype. Labels are contiguous int64. Class weights,
@@ -25,6 +27,10 @@ The result is contiguous, in `options.out_dtype or input.dtype`. `saved` is a fl
 tensor in the accumulator's dtype, of O(N · R) entries that only the same backend reads. Without
 `differentiable`, no work is done for a backward pass. A gradient is contiguous and has its
 operand's shape and dtype, or is None where `needs` is false.
+
+For `noisy`, `sources` (N, K) is contiguous int64 and `rates` (N, K + 2) is like `rows`. On every
+backend its `saved` begins with `reference.noisy.evidence`, flattened, which the table learns from.
+What `forward_early` prepares ends with `saved`.
 
 Under `options.shard`, `loss` and `net` call `all_reduce` in the same order on every rank. The loss
 and the gradients of `scalars` and `link` come out whole and equal on all ranks; the other

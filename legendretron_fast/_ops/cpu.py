@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from .._options import TRAITS, Options, accumulator
+from ..reference.noise_table import SLOTS, Table
+from ..reference.noisy import evidence_size
 from . import early
 from .extension import native
 from .operations import result_shape
-from .plan import Gradients, Operands, Plan, empty_gradient, empty_gradients, pattern
+from .plan import Gradients, Operands, Plan, TablePlan, empty_gradient, empty_gradients, pattern
 
 # Up to this size of the net's rows, or without a net of one row of logits, a thread's working set
 # fits a 1 MiB cache.
@@ -23,6 +25,8 @@ _ONE_PASS_INPUT_BYTES = 2**24
 def saved_size(operation: str, operands: Operands, options: Options) -> int:
     if operation == "gev":
         return 0
+    if operation == "noisy":
+        return evidence_size(*operands[3].shape)
     rows = {"loss": operands[-3:], "net": operands[1:]}.get(operation, [None])[0]
     link = None if operation == "net" else operands[-1]
     blocks, units = (0, 0) if rows is None else (rows.shape[0], rows.shape[1] - 1)
@@ -134,6 +138,67 @@ class _GEV(_Plan):
         return grads
 
 
+class _Noisy(_Plan):
+    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
+        super().__init__(operation, operands, options)
+        self.early = _suits_one_pass((*operands[:3], None, None, None), options)
+
+    def launch(self, kernel: Any, *tensors: Tensor | None) -> None:
+        kernel(self.options, torch.get_num_threads(), *tensors)
+
+    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
+        loss, saved = torch.empty_like(self.result), torch.empty_like(self.saved)
+        self.launch(self.kernels[0], *operands, saved, loss, None)
+        return loss, saved
+
+    def backward(
+        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        d_input = empty_gradient(operands[0])
+        self.launch(self.kernels[1], *operands, saved, grad, d_input)
+        return d_input, None, None, None, None
+
+    def forward_early(self, operands: Operands) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        loss, saved = torch.empty_like(self.result), torch.empty_like(self.saved)
+        d_input = empty_gradient(operands[0])
+        self.launch(native.noisy_with_gradient, *operands, saved, loss, d_input)
+        return loss, (d_input, saved)
+
+    def backward_early(
+        self, grad: Tensor, prepared: Any, operands: Operands, needs: Sequence[bool]
+    ) -> Gradients:
+        d_input, saved = prepared
+        if early.scale([d_input], grad):
+            return d_input, None, None, None, None
+        return self.backward(grad, saved, operands, needs)
+
+
+class _TablePlan(TablePlan):
+    def __init__(self, rows: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.sources = pattern([rows, SLOTS], torch.int64, device)
+        self.rates = pattern([rows, SLOTS + 2], dtype, device)
+        self.counted = pattern([1], torch.int64, device)
+
+    def look_up(self, table: Table, labels: Tensor) -> tuple[Tensor, Tensor]:
+        sources, rates = torch.empty_like(self.sources), torch.empty_like(self.rates)
+        native.noise_look_up(torch.get_num_threads(), *table, labels, sources, rates)
+        return sources, rates
+
+    def tally(
+        self, table: Table, labels: Tensor, sources: Tensor, rates: Tensor, evidence: Tensor
+    ) -> Tensor:
+        rows = torch.empty_like(self.counted)
+        native.noise_tally(*table, labels, sources, rates, evidence, rows)
+        return rows
+
+    def settle(self, table: Table, rows: Tensor) -> None:
+        native.noise_settle(*table, rows)
+
+
+def table_plan(table: Table, rows: int, dtype: torch.dtype) -> TablePlan:
+    return _TablePlan(rows, dtype, table.counts.device)
+
+
 def plan(operation: str, operands: Operands, options: Options) -> Plan:
-    kind = {"loss": _Loss, "net": _Plan, "squash": _Plan, "gev": _GEV}[operation]
-    return kind(operation, operands, options)
+    kinds = {"loss": _Loss, "net": _Plan, "squash": _Plan, "gev": _GEV, "noisy": _Noisy}
+    return kinds[operation](operation, operands, options)

@@ -22,7 +22,7 @@ def allowed() -> bool:
     return not offloading()
 
 
-def take(ctx: Any, again: Callable[..., tuple[Tensor, Any]], *arguments: Any) -> Any:
+def take(ctx: Any, again: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     """What the forward pass left as `ctx.prepared`, or else the second result of `again`."""
     # Atomic, since two threads may run backward through one retained graph.
     return ctx.__dict__.pop("prepared", None) or again(*arguments)[1]

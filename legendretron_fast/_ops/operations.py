@@ -1,4 +1,4 @@
-"""The four fused operations, and how their operands are made fit for a backend."""
+"""The five fused operations, and how their operands are made fit for a backend."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.checks import check_gev, check_loss, check_net, check_squash
+from .._core.checks import check_gev, check_loss, check_net, check_noisy, check_squash
 from .._options import Options, accumulator
 from .plan import Operands
 
@@ -19,9 +19,9 @@ class Operation(NamedTuple):
 
 
 def result_shape(operation: str, input: Tensor, options: Options) -> Sequence[int]:
-    if operation in ("loss", "gev") and options.reduction != "none":
+    if operation in ("loss", "gev", "noisy") and options.reduction != "none":
         return ()
-    return input.shape[:1] if operation == "loss" else input.shape
+    return input.shape[:1] if operation in ("loss", "noisy") else input.shape
 
 
 def _by_row(matrix: Tensor) -> Tensor:
@@ -43,6 +43,13 @@ def _conform_loss(input: Tensor, target: Tensor, *parameters: Tensor | None) -> 
 def _conform_map(input: Tensor, *parameters: Tensor | None) -> Operands:
     dtype = accumulator(input.dtype)
     return _by_row(input), *[_packed(p, dtype) for p in parameters]
+
+
+def _conform_noisy(
+    input: Tensor, target: Tensor, weight: Tensor | None, sources: Tensor, rates: Tensor
+) -> Operands:
+    input, labels, *wide = _conform_loss(input, target, weight, rates)
+    return input, labels, wide[0], _packed(sources, torch.int64), wide[1]
 
 
 def _cycle(weight: Tensor | None, input: Tensor) -> Tensor | None:
@@ -77,5 +84,11 @@ GEV = Operation(
     check_gev,
     _conform_gev,
 )
+NOISY = Operation(
+    "noisy",
+    "Tensor input, Tensor target, Tensor? weight, Tensor sources, Tensor rates",
+    check_noisy,
+    _conform_noisy,
+)
 
-OPERATIONS = (LOSS, NET, SQUASH, GEV)
+OPERATIONS = (LOSS, NET, SQUASH, GEV, NOISY)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..reference.noise_table import Table
+
 Operands = tuple[Any, ...]
 Gradients = tuple[Tensor | None, ...]
 
@@ -34,6 +36,25 @@ class Plan:
         self, grad: Tensor, prepared: Any, operands: Operands, needs: Sequence[bool]
     ) -> Gradients:
         """The gradients for `grad`, made in place of those that were `prepared`."""
+        raise NotImplementedError
+
+
+class TablePlan:
+    """The steps of `reference/noise_table.py`, for batches of one size.
+
+    The table's tensors are contiguous. So are `labels`, which are int64 and may be out of range.
+    `settle` comes straight after `tally`, which may leave the totals cleared for it.
+    """
+
+    def look_up(self, table: Table, labels: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def tally(
+        self, table: Table, labels: Tensor, sources: Tensor, rates: Tensor, evidence: Tensor
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def settle(self, table: Table, rows: Tensor) -> None:
         raise NotImplementedError
 
 

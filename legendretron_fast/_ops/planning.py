@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.checks import check_choice
 from .._core.torch_state import PLAIN
-from .._options import Options
+from .._options import BACKENDS, Options
+from ..reference.noise_table import Table
 from . import backends
 from .operations import Operation
-from .plan import Gradients, Operands, Plan
+from .plan import Gradients, Operands, Plan, TablePlan
 
 _MOST_PLANS = 1024
 _UNCHANGING = (str, Number, torch.dtype, type(None))
 _STRIDED = torch.strided
-_plans: dict[tuple[Any, ...], Plan] = {}
+_plans: dict[tuple[Any, ...], Any] = {}
 
 
 class _Conforming(Plan):
@@ -74,4 +76,29 @@ def planned(
             if len(_plans) >= _MOST_PLANS:
                 _plans.clear()
             _plans[key] = plan
+    return plan
+
+
+def planned_table(table: Table, labels: Tensor, dtype: torch.dtype, backend: str) -> TablePlan:
+    """The plan of the noise table's steps for a batch with these labels."""
+    key = (
+        "table",
+        backend,
+        table.counts.shape,
+        table.counts.dtype,
+        labels.shape,
+        labels.device,
+        dtype,
+    )
+    plan = _plans.get(key)
+    if plan is None:
+        check_choice("backend", backend, BACKENDS)
+        if [t.dtype for t in table] != [torch.int32, torch.int64, torch.int64]:
+            raise TypeError(
+                f"the noise table's integer buffers were cast to {table.counts.dtype}, as "
+                "Module.type does; cast the module with .to(dtype), which leaves them alone"
+            )
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = backends.choose(backend, labels).table_plan(table, len(labels), dtype)
     return plan

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from .._core.checks import check_labels
 from .._options import Options, accumulator, class_count
-from ..reference import gev, pipeline
-from .plan import Gradients, Operands, Plan
+from ..reference import gev, noisy, pipeline
+from ..reference.noise_table import Table, look_up, settle, tally
+from .plan import Gradients, Operands, Plan, TablePlan
 
 _TWINS: dict[str, Callable[..., Tensor]] = {
     "loss": pipeline.loss,
     "net": pipeline.net,
     "squash": pipeline.squash,
     "gev": gev.twin,
+    "noisy": noisy.loss,
 }
 
 
@@ -39,6 +41,16 @@ def evaluate(operation: str, operands: Sequence[Any], options: Options) -> Tenso
     device = input.device.type
     with nullcontext() if input.is_meta else torch.autocast(device, enabled=False):
         return _TWINS[operation](*wide, options).to(options.out_dtype or input.dtype)
+
+
+def saved_by(operation: str, operands: Sequence[Any], options: Options) -> Tensor:
+    """`saved`. A backward pass here needs none, so it holds only what the noise table reads."""
+    input = operands[0]
+    if operation != "noisy":
+        return input.new_empty(0)
+    x, labels, _, sources, _ = operands
+    wide = x.detach().to(accumulator(x.dtype))
+    return noisy.evidence(wide, labels, sources.long(), options).flatten()
 
 
 def _apart(tensor: Tensor) -> Tensor:
@@ -73,7 +85,8 @@ class _Plan(Plan):
         self.operation, self.options = operation, options
 
     def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
-        return evaluate(self.operation, operands, self.options), operands[0].new_empty(0)
+        call = self.operation, operands, self.options
+        return evaluate(*call), saved_by(*call)
 
     def backward(
         self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
@@ -86,4 +99,24 @@ def plan(operation: str, operands: Operands, options: Options) -> Plan:
 
 
 def saved_size(operation: str, operands: Operands, options: Options) -> int:
-    return 0
+    return noisy.evidence_size(*operands[3].shape) if operation == "noisy" else 0
+
+
+class _TablePlan(TablePlan):
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def look_up(self, table: Table, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return look_up(table, labels, self.dtype)
+
+    def tally(
+        self, table: Table, labels: Tensor, sources: Tensor, rates: Tensor, evidence: Tensor
+    ) -> Tensor:
+        return tally(table, labels, sources, rates, evidence)
+
+    def settle(self, table: Table, rows: Tensor) -> None:
+        settle(table, rows)
+
+
+def table_plan(table: Table, rows: int, dtype: torch.dtype) -> TablePlan:
+    return _TablePlan(dtype)

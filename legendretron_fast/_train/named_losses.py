@@ -14,6 +14,7 @@ from ..modules.canonical import CanonicalLinkLoss
 from ..modules.fixed import CrossEntropyLoss, EntmaxLoss, SparsemaxLoss
 from ..modules.gev import GEVLoss
 from ..modules.legendretron import LegendreTronLoss
+from ..modules.noisy import NoisyLabelLoss
 
 
 class _Entry(NamedTuple):
@@ -42,6 +43,7 @@ _LOSSES = {
     "weston_watkins": _Entry(WestonWatkinsLoss),
     "crammer_singer": _Entry(CrammerSingerLoss),
     "lee_lin_wahba": _Entry(LeeLinWahbaLoss),
+    "noisy_label": _Entry(NoisyLabelLoss, fixed={"sync": False}),  # a fit is one process's own
 }
 NAMES = tuple(_LOSSES)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._train import named_losses
-from ..autograd import FusedGEV, FusedLoss, FusedNet, FusedSquash, Options
+from ..autograd import FusedGEV, FusedLoss, FusedNet, FusedNoisyLabel, FusedSquash, Options
+from ..modules.noisy import NoisyLabelLoss
 
 # Relative error in norm against float64. For the half types it is one rounding of the result.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "bfloat16": 2**-8, "float16": 2**-10}
@@ -40,6 +41,7 @@ CASES = {
     "cross_entropy, mean": Case("cross_entropy", reduction="mean"),
     "cross_entropy, soft": Case("cross_entropy", reduction="mean", soft=True, shape=(19, 4000)),
     "entmax, prob": Case("entmax", method="prob"),
+    "noisy_label, mean": Case("noisy_label", reduction="mean"),
 }
 
 # A GPU compiles for seconds before each cell, so by default it gets these: 40 kernels at most.
@@ -72,6 +74,12 @@ def _problem(
         y = (torch.rand_like(x) < 0.3).float()
     elif case.soft:
         y = torch.randn_like(x).softmax(1)
+    elif isinstance(criterion, NoisyLabelLoss):  # an empty table could hide a mistake too
+        criterion.backend = "reference"
+        with torch.enable_grad():
+            for shift in range(4):
+                criterion(3 * x, y.roll(shift))
+        criterion.backend = backend
     return criterion.to(device), x.to(device), y.to(device)
 
 
@@ -88,7 +96,9 @@ def _results(case: Case, criterion: Any, x: Tensor, y: Tensor, dtype: torch.dtyp
         result = getattr(criterion, case.method)(x)
     torch.manual_seed(1)
     upstream = torch.randn(result.shape).to(dtype).to(result)
-    return [result.detach(), *torch.autograd.grad(result, [x, *criterion.parameters()], upstream)]
+    grads = torch.autograd.grad(result, [x, *criterion.parameters()], upstream)
+    learned = [criterion.totals.double()] if isinstance(criterion, NoisyLabelLoss) else []
+    return [result.detach(), *grads, *learned]
 
 
 def _compare(case: Case, column: str, backend: str, device: str) -> tuple[str, str | None]:
@@ -107,6 +117,8 @@ def _compare(case: Case, column: str, backend: str, device: str) -> tuple[str, s
         allowed[f"the gradient of {name}"] = (
             GPU_PARAMETER_TOLERANCE if rounded else TOLERANCES[column]
         )
+    if isinstance(criterion, NoisyLabelLoss):
+        allowed["the noise table"] = TOLERANCES["float32"]
     for (name, most), error in zip(allowed.items(), errors, strict=True):
         if not error <= most:
             return "FAIL", f"error {error:.1e} in {name}, where {most:.1e} is allowed"
@@ -121,6 +133,10 @@ def _gradcheck(case: Case, backend: str, device: str, fast: bool) -> tuple[str, 
     if named_losses.is_binary(case.loss):
         options = Options(reduction=case.reduction, backend=backend, xi=criterion.xi)
         function, arguments = FusedGEV, [x, _like(y, x), None, None]
+    elif isinstance(criterion, NoisyLabelLoss):
+        sources, *rates = (part[y] for part in criterion.table(torch.float64))
+        options, function = criterion._options(), FusedNoisyLabel
+        arguments = [x, y, None, sources, torch.column_stack(rates)]
     else:
         # Under this objective the link takes the likelihood's gradient, not the loss's.
         criterion.double().requires_grad_(case.options.get("objective") != "fenchel_young")

@@ -17,6 +17,7 @@ from .._head.chunks import Head, Plan
 from .._options import MAX_CLASSES, TRAITS, class_count
 from ..functional._rows import row_loss
 from ..modules.base import MulticlassLoss
+from ..modules.noisy import NoisyLabelLoss
 from ..modules.start import paper, streamed
 from . import _calls, _state
 from ._peers import Peers, Report
@@ -82,11 +83,12 @@ class Sharded(MulticlassLoss):
 
     def _refuse(self, input: Tensor, **options: Any) -> NoReturn:
         raise NotImplementedError(
-            "a class-sharded loss has no prob, log_prob, net or floor_share. Use predict, "
-            "LinearLoss.topk or reduction='none', or load its checkpoint into an unsharded loss"
+            "a class-sharded loss has no prob, log_prob, net or floor_share, nor clean_prob. Use "
+            "predict, LinearLoss.topk or reduction='none', or load its checkpoint into an "
+            "unsharded loss"
         )
 
-    prob = log_prob = net = floor_share = _refuse
+    prob = log_prob = clean_prob = net = floor_share = _refuse
 
     def _whole_shape(self, name: str, parameter: Tensor) -> tuple[int, ...]:
         return (*parameter.shape[:2], sum(self._sizes)) if name == "rows" else parameter.shape
@@ -136,6 +138,11 @@ def _report(loss: Any, peers: Peers, local_logits: int | None) -> tuple[None, Re
         raise TypeError(
             "loss must be a CrossEntropyLoss, LegendreTronLoss or CanonicalLinkLoss of "
             f"legendretron_fast; got {type(loss).__module__}.{type(loss).__name__}"
+        )
+    if isinstance(loss, NoisyLabelLoss):
+        raise TypeError(
+            "a NoisyLabelLoss cannot be sharded by class: the classes that a label may come from "
+            "lie on any rank. LinearLoss holds no logits, and CanonicalLinkLoss can be sharded"
         )
     if isinstance(loss, Sharded) or any(isinstance(p, DTensor) for p in loss.parameters()):
         raise ValueError("loss is sharded already; call shard_classes once, before fully_shard")

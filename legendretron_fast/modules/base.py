@@ -7,10 +7,12 @@ from torch import Tensor
 
 from .._core import shapes
 from .._core.allowed import best_class
-from .._core.checks import check_options
+from .._core.checks import FLOATS, check_count, check_options
 from .._core.torch_state import Loss
 from .._core.versioned import LoadsWhole
-from .._options import Options
+from .._head.autograd import head_loss
+from .._head.chunks import Head, Plan
+from .._options import MAX_CLASSES, Options
 from ..functional._rows import row_loss
 
 # The net's rows and scalars, and the canonical link's raw parameters.
@@ -26,6 +28,7 @@ class MulticlassLoss(Loss, LoadsWhole):
 
     weight: Tensor | None
     class_dim = 1  # for a module that was pickled without one
+    num_classes: int  # of those that call `_set_classes`
 
     def __init__(
         self,
@@ -75,6 +78,31 @@ class MulticlassLoss(Loss, LoadsWhole):
     def _dim(self, input: Tensor) -> int:
         return shapes.class_dim(input, self.class_dim)
 
+    def _set_classes(
+        self, num_classes: int, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
+        """For a loss that knows its class count: record it, and fit `weight` to it."""
+        check_count("num_classes", num_classes, 2, MAX_CLASSES)
+        if dtype is not None and dtype not in FLOATS:
+            raise TypeError(f"dtype must be float32, bfloat16, float16 or float64; got {dtype}")
+        if self.weight is not None:
+            if self.weight.shape != (num_classes,):
+                raise ValueError(
+                    f"weight must have shape ({num_classes},), got {tuple(self.weight.shape)}"
+                )
+            self.weight = self.weight.to(device=device, dtype=dtype)
+        self.num_classes = int(num_classes)
+
+    def _with_all_classes(self, input: Tensor) -> Tensor:
+        """`input`, if it has one logit for each of `num_classes`."""
+        dim = self._dim(input)
+        if input.shape[dim] != self.num_classes:
+            raise ValueError(
+                f"input has {input.shape[dim]} classes along dimension {dim} of "
+                f"{tuple(input.shape)}, but num_classes is {self.num_classes}"
+            )
+        return input
+
     def _learned(self) -> Learned:
         return None, None, None
 
@@ -90,6 +118,10 @@ class MulticlassLoss(Loss, LoadsWhole):
         return row_loss(
             input, target, self.weight, *self._learned(), self._options(), self.class_dim
         )
+
+    def _through_head(self, head: Head, plan: Plan) -> Tensor:
+        """`forward` for `LinearLoss`, under reduction "sum" or "none"."""
+        return head_loss(head, plan)[0]
 
     def predict(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """The most probable class, in the shape of a target.

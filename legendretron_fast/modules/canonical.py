@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core.allowed import rule_out
 from .._ops.operations import SQUASH
 from .._options import Options
-from ..functional._rows import row_map
+from ..functional._rows import row_map, with_result_dtype
 from ..reference import pipeline
 from .base import Learned
 from .learned import LearnedLoss
@@ -104,13 +104,7 @@ class CanonicalLinkLoss(LearnedLoss):
         self._scores(input)
 
     def _scores(self, input: Tensor) -> Tensor:
-        dim = self._dim(input)
-        if input.shape[dim] != self.num_classes:
-            raise ValueError(
-                f"input has {input.shape[dim]} classes along dimension {dim} of "
-                f"{tuple(input.shape)}, but num_classes is {self.num_classes}"
-            )
-        return input
+        return self._with_all_classes(input)
 
     def _link_input(self, input: Tensor) -> Tensor:
         return pipeline.net(self._scores(input), None, None, self._options())
@@ -119,6 +113,15 @@ class CanonicalLinkLoss(LearnedLoss):
         """Log-probabilities, in the shape of `input`."""
         scores = rule_out(self._scores(input), allowed, self.class_dim)
         return row_map(SQUASH, scores, (self.link,), self._options(), self._dim(input))
+
+    def clean_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
+        """The probabilities of the true class, in the shape of `input`.
+
+        `prob` describes the label, noise and all. This leaves out the slow terms, which hold the
+        noise, and so is the softmax of the logits after the softcap.
+        """
+        z = rule_out(self._link_input(input), allowed, self.class_dim)
+        return z.softmax(self._dim(z), dtype=with_result_dtype(self._options(), input).out_dtype)
 
     def extra_repr(self) -> str:
         return self._describe("num_classes", "terms", "objective")

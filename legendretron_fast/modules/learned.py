@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import FLOATS, check_count
+from .._core.checks import check_count
 from .._core.versioned import Versioned
-from .._options import MAX_CLASSES, MAX_TERMS, accumulator
+from .._options import MAX_TERMS, accumulator
 from ..reference import canonical
 from .base import MulticlassLoss
 from .start import draw, paper
@@ -17,7 +17,6 @@ from .watch import watch
 class LearnedLoss(MulticlassLoss, Versioned):
     """A multiclass loss with parameters."""
 
-    num_classes: int
     link: nn.Parameter | None
     _pending = paper.DONE  # whether a start from the data is still to come
 
@@ -29,16 +28,7 @@ class LearnedLoss(MulticlassLoss, Versioned):
         dtype: torch.dtype | None,
     ) -> None:
         """Record the class count, and make room for a link of `terms` terms if there is one."""
-        check_count("num_classes", num_classes, 2, MAX_CLASSES)
-        if dtype is not None and dtype not in FLOATS:
-            raise TypeError(f"dtype must be float32, bfloat16, float16 or float64; got {dtype}")
-        if self.weight is not None:
-            if self.weight.shape != (num_classes,):
-                raise ValueError(
-                    f"weight must have shape ({num_classes},), got {tuple(self.weight.shape)}"
-                )
-            self.weight = self.weight.to(device=device, dtype=dtype)
-        self.num_classes = int(num_classes)
+        self._set_classes(num_classes, device, dtype)
         self.register_parameter("link", None)
         if terms is not None:
             check_count("terms", terms, 1, MAX_TERMS)

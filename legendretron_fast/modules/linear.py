@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.allowed import expanded
 from .._core.checks import check_count
 from .._core.versioned import Restores
-from .._head.autograd import head_loss, head_topk
+from .._head.autograd import head_topk
 from .._head.checks import autocasting, checked
 from .._head.chunks import Head, Plan, chunks, with_plan_dtype
 from .._options import MAX_ROWS, accumulator, class_count
@@ -65,9 +65,10 @@ class LinearLoss(Restores):
             head, plan = self._prepare(features, weight, bias, target, None)
         options = plan.options
         if options.reduction == "none":
-            loss = head_loss(head, plan).view(features.shape[:-1])
+            loss = self.loss._through_head(head, plan).view(features.shape[:-1])
         else:
-            loss = head_loss(head, plan._replace(options=options._replace(reduction="sum")))
+            summed = plan._replace(options=options._replace(reduction="sum"))
+            loss = self.loss._through_head(head, summed)
         if options.reduction == "mean":
             count = _counted(head, options.ignore_index, loss.dtype)
             # The mean of no rows is NaN with zero gradients, as in torch.

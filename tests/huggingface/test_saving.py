@@ -143,3 +143,9 @@ def test_a_wrong_folder_is_explained(tmp_path):
         restore(model, tmp_path)
     with pytest.raises(ValueError, match=r"num_classes=53, but .* has 5 classes"):
         restore(tiny.build("bert sequence"), FIXTURE)
+
+
+def test_a_noise_table_learns_through_the_fused_head():
+    model = patch(tiny.build("llama"), lf.NoisyLabelLoss(VOCABULARY))
+    assert model.train()(**tiny.batch("llama")).logits is None
+    assert model.legendretron.loss.noise_rate() > 0

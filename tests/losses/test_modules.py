@@ -263,3 +263,16 @@ def test_the_functional_forms_ask_for_learn_scale(name):
         assert torch.equal(function(*arguments, learn_scale=criterion.learn_scale), expected)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*arguments), by_default)
+
+
+def test_the_canonical_links_clean_prob_is_its_fast_term():
+    criterion, x = lf.CanonicalLinkLoss(5, softcap=4.0), 3 * torch.randn(6, 5, 2)
+    p, allowed = criterion.clean_prob(x), torch.tensor([True, False, True, True, False])[:, None]
+    torch.testing.assert_close(p, (4 * torch.tanh(x / 4)).softmax(1))
+    fast = p * (1 - criterion.floor_share(x))[:, None]
+    torch.testing.assert_close(criterion.link_curve(fast.log()), criterion.prob(x))
+    torch.testing.assert_close(
+        criterion.clean_prob(x, allowed=allowed), p * allowed / (p * allowed).sum(1, keepdim=True)
+    )
+    with pytest.raises(ValueError, match="num_classes is 5"):
+        criterion.clean_prob(x[:, :4])

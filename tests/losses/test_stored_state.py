@@ -271,3 +271,14 @@ def test_from_pretrained_with_other_settings(model_with, tmp_path):
             lambda: lf.LegendreTronLoss(12, weight=torch.ones(12)), ignore_mismatched_sizes=True
         )
     assert wider.rows.isfinite().all() and torch.equal(wider.scalars, saved.criterion.scalars)
+
+
+def test_from_pretrained_with_a_noise_table(model_with, tmp_path):
+    model_with(nn.Identity)().save_pretrained(tmp_path / "without")
+    model = model_with(lambda: lf.NoisyLabelLoss(9)).from_pretrained(tmp_path / "without")
+    assert_holds(model.criterion, lf.NoisyLabelLoss(9).state_dict())
+    model.criterion.train()(X, Y)
+    model.save_pretrained(tmp_path / "with")
+    loaded = type(model).from_pretrained(tmp_path / "with", dtype=torch.bfloat16).criterion
+    assert_holds(loaded, model.criterion.state_dict())
+    assert loaded.noise_rate() > 0

@@ -30,11 +30,14 @@ def run(script, tmp_path):
         y = np.arange(60) % classes
         X = rng.integers(200, size=(classes, features))[y] + rng.integers(50, size=(60, features))
         np.savez(tmp_path / "data" / name, X=X, y=y, drawer=np.arange(60) // 3 + 1)
+    real = {"y_clean": y, "y_noisy": y.clip(1), "split": np.arange(60) // 20}
+    np.savez(tmp_path / "data" / "cifar100n", X=X[:, :5], **real)
+    np.savez(tmp_path / "data" / "letter", X=X[:, :5], y=y)
 
-    def run(name, *argv):
+    def run(name, *argv, page="experiments.md"):
         folders = [f"--{part}={tmp_path / part}" for part in ("results", "docs")]
         script(name).main([str(tmp_path / "data"), *folders, "--epochs=2", "--seeds=1", *argv])
-        return (tmp_path / "docs" / "experiments.md").read_text(encoding="utf-8")
+        return (tmp_path / "docs" / page).read_text(encoding="utf-8")
 
     return run
 
@@ -48,6 +51,7 @@ def run(script, tmp_path):
         ("equal_settings", "| iris | 1 |", None),
         ("link_transfer", "| aloi, 4 | iris, 3 | 50% | 1 |", None),
         ("rare_classes", "| haberman | GEV-canonical | 1 |", None),
+        ("odd_against_even", "| mnist-10k | 1 |", None),
         ("training_size", "seeds: 1", "training-size.png"),
         ("omniglot", "| 40% | Both | 1 |", "omniglot.png"),
     ],
@@ -101,3 +105,39 @@ def test_the_fused_gev_baseline_is_the_reference(script, xi):
     scores, y = torch.linspace(-5, 5, 20).double(), (torch.arange(20) % 2).double()
     fused = script("rare_classes").fused_canonical_loss(scores, y, xi)
     torch.testing.assert_close(fused, lf.reference.gev_canonical_loss(scores, y, xi))
+
+
+def test_the_noisy_label_experiment(run):
+    page = run("noisy_labels", "--sets", "letter", "cifar100n", "omniglot", page="noisy-labels.md")
+    assert page.count("| 1 1 1 1 1 |") == 6 and "nan" not in page
+
+
+@pytest.mark.parametrize("noise", ["uniform 40%", "pair 40%", "near 40%"])
+def test_injected_noise_and_its_correction(script, noise):
+    places, y = torch.tensor([[0.0], [1], [3], [7], [20]]), torch.arange(5)
+    matrix = script("noisy_problems").noise_matrix(noise, places, y, 5)
+    expected = {"u": [0.1] * 4, "p": [0.4, 0, 0, 0], "n": [0.24, 0.12, 0.04, 0]}[noise[0]]
+    np.testing.assert_allclose(matrix[0], [0.6, *expected], atol=1e-12)
+    x, matrix = torch.randn(5, 5, dtype=torch.float64), torch.from_numpy(matrix)
+    loss = script("baselines").MatrixCorrection(matrix)(x, y)
+    torch.testing.assert_close(loss, -(x.softmax(1) @ matrix).diag().log().mean())
+
+
+def test_isgps_link_is_the_integral_of_a_square(script):
+    isgp, like = script("isgp"), {"dtype": torch.float64}
+    o, h = torch.tensor([[1, 2, 1, 2], [0, 0, 2, 2]], **like) * torch.pi / 4
+    theta = torch.tensor([[1, 0.5, -0.3, 0.2, 0]], **like)
+    found = isgp.nu(isgp.psi(torch.tensor([1.5, -2], **like), o, h), theta)[:, 0]
+    assert found.tolist() == pytest.approx([1.654748058209, -1.617671381684], abs=1e-11)
+    link, s = isgp.ISGP(), torch.linspace(-9, 9, 7, **like)
+    torch.testing.assert_close(
+        isgp.psi(s, link.o, link.h).diagonal(0, 1, 2) @ link.variances[:-1], s
+    )
+
+
+def test_isgp_learns_a_link(script):
+    link, s = script("isgp").ISGP(draws=64), 8 * torch.rand(2000) - 4
+    truth = torch.sigmoid(s**3 / 16 + 0.5)
+    before = (link.prob(s)[:, 1] - truth).abs().mean()
+    link.refit(s, torch.bernoulli(truth))
+    assert (link.prob(s)[:, 1] - truth).abs().mean() < 0.04 < before / 2

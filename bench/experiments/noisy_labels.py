@@ -1,0 +1,141 @@
+"""`NoisyLabelLoss` against tuned baselines, under injected and real label noise."""
+
+import argparse
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import experiment
+import torch
+from baselines import GeneralisedCrossEntropy, MatrixCorrection
+from noisy_problems import BY_LOG_LOSS, SETS, Problem
+from sklearn.metrics import average_precision_score
+
+import legendretron_fast as lf
+
+METHODS: dict[str, Callable[[Problem, Any], Any]] = {
+    "CE": lambda problem, q: lf.CrossEntropyLoss(),
+    "Canonical": lambda problem, q: lf.CanonicalLinkLoss(problem.classes),
+    "GCE": lambda problem, q: GeneralisedCrossEntropy(q),
+    "Noisy": lambda problem, q: lf.NoisyLabelLoss(problem.classes),
+    "Forward": lambda problem, q: MatrixCorrection(torch.from_numpy(problem.matrix).float()),
+}
+_QS, _DEEP_QS = (0.5, 0.3, 0.7, 0.9), (0.3, 0.7)
+_STEPS = range(-4, 9)
+
+
+@torch.no_grad()
+def _held_out(problem: Problem, model: Any, prob: Callable[..., Any]) -> dict[str, float]:
+    p = torch.cat([prob(model(batch)) for batch in problem.held_X.split(512)])
+    return experiment.quality(p.numpy(), problem.held_truth)
+
+
+def search(args: argparse.Namespace, set: str, noise: str, method: str, **_: Any) -> dict[str, Any]:
+    """Choose q, then climb to the best decay, then choose q again, on the validation rows."""
+    step, qs = SETS[set].first_step, [None]
+    if noise not in (SETS[set].tuned_under or [noise]):
+        step = None
+    if method == "GCE":
+        qs = list(_DEEP_QS if set == "omniglot" else _QS)
+    if step is None and len(qs) == 1:
+        return {"step": None, "q": None}
+    problem = Problem(args.data, set, noise, 0, search=True)
+
+    @functools.cache
+    def merit(step: int | None, q: float | None) -> float:
+        criterion = METHODS[method](problem, q)
+        model = problem.fit(criterion, step, args.epochs)
+        found = _held_out(problem, model, getattr(criterion, "clean_prob", criterion.prob))
+        return -found["log_loss"] if noise == BY_LOG_LOSS else found["accuracy"]
+
+    q = max(qs, key=lambda q: merit(step, q))
+    if step is not None:
+        for way in (1, -1):
+            while step + way in _STEPS and merit(step + way, q) > merit(step, q):
+                step += way
+    q = max(qs, key=lambda q: merit(step, q))
+    return {"step": step, "q": q, "validation": round(merit(step, q), 2)}
+
+
+def run(
+    args: argparse.Namespace, chosen: dict[str, Any], set: str, noise: str, method: str, seed: int
+) -> dict[str, Any]:
+    problem = Problem(args.data, set, noise, seed, search=False)
+    criterion = METHODS[method](problem, chosen["q"])
+    model = problem.fit(criterion, chosen["step"], args.epochs)
+    prob = getattr(criterion, "clean_prob", criterion.prob)
+    result = _held_out(problem, model, prob)
+    if prob != criterion.prob:
+        result["calibration_of_prob"] = _held_out(problem, model, criterion.prob)["calibration"]
+    wrong = (problem.labels != problem.truth).numpy()
+    result["wrong"] = 100 * wrong.mean()
+    if wrong.any():
+        with torch.no_grad():
+            batches = zip(problem.X.split(512), problem.labels.split(512), strict=True)
+            quality = torch.cat([prob(model(x)).gather(1, y[:, None]) for x, y in batches])
+        result["precision"] = average_precision_score(wrong, -quality.numpy()[:, 0])
+    if hasattr(criterion, "noise_rate"):
+        result["noise_rate"] = 100 * criterion.noise_rate()
+    return {name: round(float(value), 4) for name, value in result.items()}
+
+
+def report(results: experiment.Results) -> dict[str, str]:
+    cases = [(name, noise) for name in SETS for noise in SETS[name].noises]
+    found = {
+        (name, noise): [results.select(set=name, noise=noise, method=method) for method in METHODS]
+        for name, noise in cases
+    }
+    found = {case: cells for case, cells in found.items() if any(cells)}
+
+    def cell(runs: list[dict[str, Any]], measure: str, digits: int = 1) -> str:
+        return experiment.cell([run for run in runs if measure in run], measure, digits)
+
+    tables = {}
+    for measure, digits in ("accuracy", 1), ("calibration", 1), ("precision", 3):
+        rows = [
+            [*case, *[cell(runs, measure, digits) for runs in cells]]
+            for case, cells in found.items()
+            if measure != "precision" or case[1] != "none"
+        ]
+        if measure == "accuracy":
+            for row, cells in zip(rows, found.values(), strict=True):
+                row.append(" ".join(str(len(runs)) for runs in cells))
+        header = ["Set", "Noise", *METHODS, *["Seeds"] * (measure == "accuracy")]
+        tables[measure] = experiment.table(header, rows)
+    own, link = list(METHODS).index("Noisy"), list(METHODS).index("Canonical")
+    rows = [[*case, cell(c[own], "wrong"), cell(c[own], "noise_rate")] for case, c in found.items()]
+    tables["rate"] = experiment.table(["Set", "Noise", "Wrong labels", "`noise_rate()`"], rows)
+    rows = [
+        [*case, cell(cells[link], "calibration_of_prob"), cell(cells[link], "calibration")]
+        for case, cells in found.items()
+        if case[1].startswith("uniform") or case[1] == "crowd"
+    ]
+    tables["clean_prob"] = experiment.table(["Set", "Noise", "`prob`", "`clean_prob`"], rows)
+    return tables
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = experiment.parser(__doc__, list(SETS))
+    noises = list(dict.fromkeys(noise for each in SETS.values() for noise in each.noises))
+    parser.add_argument("--noises", nargs="+", choices=noises, default=noises, metavar="NOISE")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.set_defaults(seeds=3, results=experiment.HERE / "recorded")
+    args = experiment.parse(parser, argv)
+    names = experiment.present(args.data, args.sets)
+    settings, results = (experiment.Results(args, f"noisy_{part}") for part in ("settings", "runs"))
+    for seed, name, noise, method in itertools.product(
+        range(args.seeds), names, args.noises, args.methods
+    ):
+        # Without noise, forward correction is cross-entropy.
+        if noise in SETS[name].noises and (noise, method) != ("none", "Forward"):
+            key = {"set": name, "noise": noise, "method": method}
+            settings.ensure(functools.partial(search, args), **key, seed=0)
+            (chosen,) = settings.select(**key)
+            results.ensure(functools.partial(run, args, chosen), **key, seed=seed)
+    for name, text in report(results).items():
+        experiment.publish(args.docs, f"noisy_labels {name}", text, "noisy-labels.md")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""The noisy-label loss at a given table."""
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_float, check_hard_labels, check_slots
+from .._core.shapes import as_rows
+from .._core.torch_state import readable
+from .._ops.operations import LOSS
+from .._options import Options, accumulator
+from ..autograd import _apply_noisy
+from ._rows import with_result_dtype
+
+
+def _check_range(name: str, values: Tensor, low: int, high: int) -> None:
+    if readable(values) and (outside := ~((values >= low) & (values <= high))).any():
+        raise ValueError(f"{name} must be from {low} to {high}, got {values[outside][0].item()}")
+
+
+def _by_label(name: str, value: Tensor | float, rates: Tensor) -> Tensor:
+    """A number, or one for each label, as a column beside `rates`."""
+    if not isinstance(value, Tensor):
+        if not 0 <= value <= 1:
+            raise ValueError(f"{name} must be from 0 to 1, got {value}")
+        return rates.new_ones(len(rates), 1) * value
+    check_float(name, value, rates)
+    if value.shape not in ((), rates.shape[:1]):
+        raise ValueError(
+            f"{name} must be one number, or one for each of the {len(rates)} labels; got shape "
+            f"{tuple(value.shape)}"
+        )
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, but the noise table gets none: detach it")
+    _check_range(name, value, 0, 1)
+    return value.to(rates.dtype).expand(len(rates))[:, None]
+
+
+def noisy_label_loss(
+    input: Tensor,
+    target: Tensor,
+    sources: Tensor,
+    rates: Tensor,
+    floor: Tensor | float = 0.0,
+    plain: Tensor | float = 0.0,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    class_dim: int = 1,
+    backend: str = "auto",
+) -> Tensor:
+    """−log(floor + Σ_k rates[y, k] · p[sources[y, k]]) − plain · log p[y], with p = softmax(input).
+
+    This is forward correction with a sparse matrix. `NoisyLabelLoss` learns the table, and its
+    `table()` gives these four arguments. They take no gradient.
+
+    Args:
+        sources: (C, K), with K up to 64: the classes that each label may come from, usually led by
+            the label itself. −1 is an empty slot.
+        rates: (C, K): the chance that class `sources[y, k]` gets the label y.
+        floor: a further chance that any class gets the label. One number, or one for each label.
+        plain: how much plain cross-entropy is added. One number, or one for each label.
+
+    The other arguments are those of `cross_entropy`. `target` holds integer labels.
+    """
+    check_hard_labels(target)
+    input, target, shape = as_rows(input, target, class_dim)
+    options = Options(
+        reduction=reduction,
+        ignore_index=ignore_index,
+        z_loss=z_loss,
+        softcap=softcap,
+        backend=backend,
+    )
+    LOSS.check(input, target, weight, None, None, None, options)
+    classes = input.shape[1]
+    check_slots(input, sources, rates, classes, 0)
+    sources, rates = sources.long(), rates.to(accumulator(input.dtype))
+    _check_range("sources", sources, -1, classes - 1)
+    _check_range("rates", rates, 0, 1)
+    rates = torch.cat(
+        [rates, _by_label("floor", floor, rates), _by_label("plain", plain, rates)], 1
+    )
+    labels = target.long().clamp(0, classes - 1)  # the loss itself sees to the others
+    operands = input, target, weight, sources[labels], rates[labels]
+    loss = _apply_noisy(operands, with_result_dtype(options, input))[0]
+    return loss.view(shape) if reduction == "none" else loss

@@ -1,0 +1,207 @@
+"""The noisy-label loss under checkpointing, compile, torch.func, the linear head and DDP."""
+
+import pytest
+import torch
+from support import assert_close, evaluate
+from support import noisy as checks
+from support.head import CPU, Unfused
+from support.noisy import assert_alike, noisy_batch, same, state, taught
+from support.rank_pool import RankPool
+from torch.utils.checkpoint import checkpoint
+
+import legendretron_fast as lf
+
+
+def compiled(function, backend="aot_eager"):
+    return torch.compile(function, fullgraph=True, backend=backend)
+
+
+def steps(call, backend, order="together", seeds=(7, 8, 8)):
+    """Several batches' losses and gradients, with all the forward passes first.
+
+    The labels are the same throughout, and the loss is squared, so that its value counts too.
+    """
+    xs = [noisy_batch(30, 9, seed, device=backend.device)[0].requires_grad_() for seed in seeds]
+    y = noisy_batch(30, 9, seeds[0], device=backend.device)[1]
+    losses = [call(x, y) for x in xs]
+    for _ in range(2):
+        for loss in [sum(losses)] if order == "together" else losses:
+            loss.backward(retain_graph=True)
+    return [loss.detach() for loss in losses], [x.grad for x in xs]
+
+
+def squared(criterion):
+    return lambda x, y: criterion(x, y).square()
+
+
+def test_a_backward_pass_uses_the_table_that_its_forward_pass_saw(backend):
+    found = steps(squared(taught(9, backend).train()), backend, seeds=(7, 8))[1][0]
+    torch.testing.assert_close(found, steps(squared(taught(9, backend)), backend, seeds=(7,))[1][0])
+
+
+@pytest.mark.parametrize(("order", "seeds"), [("together", (7, 8, 8)), ("in turn", (7, 8, 9))])
+def test_checkpointing_changes_nothing(backend, order, seeds):
+    plain, wrapped = taught(9, backend).train(), taught(9, backend).train()
+    found = steps(
+        lambda x, y: checkpoint(squared(wrapped), x, y, use_reentrant=False), backend, order, seeds
+    )
+    expected = steps(squared(plain), backend, order, seeds)
+    if len(set(seeds)) < len(seeds):  # equal batches are told apart in the first backward pass only
+        found, expected = [(losses, grads[0]) for losses, grads in (found, expected)]
+    torch.testing.assert_close(found, expected)
+    assert same(plain, wrapped)
+
+
+def test_equal_batches_under_checkpointing():
+    grads = []
+    for wrap in lambda f, *a: f(*a), lambda f, *a: checkpoint(f, *a, use_reentrant=False):
+        criterion, (x, y) = taught(9).train(), noisy_batch(30, 9, 7)
+        xs = [x.clone().requires_grad_() for _ in range(2)]
+        grads.append(torch.autograd.grad(sum(wrap(criterion, x, y) for x in xs), xs))
+    torch.testing.assert_close(*grads)
+    assert not torch.allclose(*grads[0])
+
+
+def test_reentrant_checkpointing_learns_each_batch_once(backend):
+    """Its forward pass has no gradients, so the table learns in the backward pass."""
+    fixed, plain, wrapped = (taught(9, backend).train(mode) for mode in (False, True, True))
+
+    def call(x, y):
+        return checkpoint(squared(wrapped), x, y, use_reentrant=True)
+
+    torch.testing.assert_close(*[steps(f, backend, seeds=(7,)) for f in (call, squared(plain))])
+    assert same(plain, wrapped)
+    fixed.load_state_dict(wrapped.state_dict())
+    before = wrapped.counts.sum()
+    found, expected = (steps(f, backend, "in turn", (8, 9)) for f in (call, squared(fixed)))
+    torch.testing.assert_close(found, expected)
+    steps(squared(plain), backend, "in turn", (8, 9))
+    assert float(wrapped.counts.sum() - before) == pytest.approx(
+        float(plain.counts.sum() - before), rel=0.01
+    )
+
+
+@pytest.mark.parametrize("how", ["inside", "around", "reentrant around"])
+def test_checkpointing_and_compile(how):
+    plain, wrapped = taught(9).train(), taught(9).train()
+    inner = squared(wrapped) if how == "inside" else compiled(squared(wrapped))
+
+    def call(x, y):
+        return checkpoint(inner, x, y, use_reentrant=how == "reentrant around")
+
+    call, grads = torch.compile(call, backend="aot_eager") if how == "inside" else call, []
+    for function in call, squared(plain):
+        for seed in 7, 8:
+            x, y = noisy_batch(30, 9, seed)
+            function(x.requires_grad_(), y).backward()
+            grads.append(x.grad)
+    torch.testing.assert_close(grads[:2], grads[2:])
+    assert same(plain, wrapped)
+
+
+def test_compile_with_a_changing_batch_size(backend):
+    eager, traced = taught(9, backend).train(), taught(9, backend).train()
+    call = compiled(traced)
+    for n in 4, 7, 30, 5:
+        x, y = noisy_batch(n, 9, n, device=backend.device)
+        x[0], y[0] = torch.nan, -100
+        with torch.compiler.set_stance("default" if n in (4, 7) else "fail_on_recompile"):
+            assert_close(evaluate(call, x, y), evaluate(eager, x, y), 1e-6)
+        assert same(eager, traced)
+    with torch.no_grad():
+        call(x, y)
+    evaluate(call.eval(), x, y)
+    assert same(eager, traced)
+
+
+def test_inductor():
+    eager, traced = taught(9).train(), taught(9).train()
+    call = compiled(traced, "inductor")
+    for seed in 7, 8:
+        x, y = noisy_batch(30, 9, seed)
+        assert_close(evaluate(call, x, y), evaluate(eager, x, y), 1e-6)
+    assert same(eager, traced)
+
+
+def test_the_custom_ops():
+    criterion, (x, y) = taught(9), noisy_batch(6, 9)
+    table, ops = (criterion.rivals, criterion.counts, criterion.totals), torch.ops.legendretron_fast
+    arguments = *table, x, y, torch.float32, True, criterion._token
+    torch.library.opcheck(ops.noise_look_up.default, arguments)
+    sources, rates, labels = ops.noise_look_up(*arguments)
+    evidence = lf.autograd.FusedNoisyLabel.apply(x, y, None, sources, rates, lf.autograd.Options())[
+        1
+    ]
+    arguments = *table, labels, sources, rates, evidence, criterion._token
+    torch.library.opcheck(ops.noise_learn.default, arguments)
+
+
+def test_transforms_and_export_take_the_table_as_it_is():
+    criterion, (x, y) = taught(9), noisy_batch(6, 9)
+    expected, before = evaluate(criterion, x, y), state(criterion.train())
+    torch.testing.assert_close(torch.func.grad(criterion)(x, y), expected["input"])
+    by_row = torch.func.vmap(torch.func.grad(criterion))(x, y)
+    torch.testing.assert_close(by_row / 6, expected["input"])
+    program = torch.export.export(criterion, (x, y))
+    torch.testing.assert_close(program.module()(x, y), expected["loss"])
+    assert "legendretron_fast" not in str(program.graph) and same(criterion, before)
+
+
+def head_step(head, backend, seed, dtype=torch.float32):
+    x, y = noisy_batch(24, 9, seed, dtype, backend.device)
+    x[5], y[5] = 0, -100
+    weight = torch.eye(9).to(x) + torch.arange(81).to(x).sin().view(9, 9) / 20
+    leaves = [t.requires_grad_() for t in (x.view(4, 6, 9), weight, weight[0].detach())]
+    loss = head(*leaves[:2], y.view(4, 6), leaves[2])
+    upstream = 1 + torch.arange(loss.numel()).to(loss).view(loss.shape)
+    return loss, *torch.autograd.grad(loss, leaves, 2 * upstream)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "how"),
+    [("mean", "eager"), ("none", "eager"), ("sum", "compiled"), ("mean", "checkpointed")],
+)
+def test_the_linear_head(backend, reduction, how):
+    options = {"reduction": reduction, "weight": torch.rand(9), "softcap": 20.0}
+    fused, unfused = (taught(9, backend, **options).train() for _ in range(2))
+    head = call = lf.LinearLoss(fused, chunk_rows=16)
+    if how == "compiled":
+        call = compiled(head)
+    elif how == "checkpointed":
+
+        def call(*arguments):
+            return checkpoint(head, *arguments, use_reentrant=False)
+
+    for seed in 7, 8:
+        found, expected = (head_step(h, backend, seed) for h in (call, Unfused(unfused)))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+        assert_alike(fused, unfused)
+    assert not same(fused, state(taught(9, backend, **options)))
+
+
+def test_the_linear_head_in_bfloat16_and_its_predictions():
+    head, unfused = lf.LinearLoss(taught(9).train()), Unfused(taught(9).train())
+    found, expected = (head_step(h, CPU, 7, torch.bfloat16) for h in (head, unfused))
+    assert_close(dict(enumerate(found)), dict(enumerate(expected)), 0.02)
+    assert head.loss.noise_rate() == pytest.approx(unfused.loss.noise_rate(), abs=1e-3)
+    x = noisy_batch(6, 9)[0]
+    torch.testing.assert_close(
+        tuple(head.topk(x, torch.eye(9), 3)), tuple(x.log_softmax(1).topk(3))
+    )
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    pool = RankPool(3)
+    yield pool
+    pool.close()
+
+
+@pytest.mark.parametrize("how", ["outside", "wrapped", "compiled"])
+def test_ranks_learn_as_one_process(ranks, how):
+    ranks.run(checks.ranks_learn_as_one_process, how, CPU)
+
+
+def test_groups_and_sharding(ranks):
+    ranks.run(checks.groups_learn_apart)
+    ranks.run(checks.sharding_is_refused)
