@@ -139,7 +139,9 @@ def test_nets_of_several_chunks(problem, launches, blocks, width, depth, dtype):
 
 @pytest.mark.sweep("loss")
 @pytest.mark.parametrize("loss", ["legendretron", "canonical", "entmax"])
-def test_262144_classes(problem, loss):
+def test_262144_classes(problem, triton_backend, loss):
+    if triton_backend.arch:
+        pytest.skip("the emulator would take minutes")
     assert_accurate(*problem(loss, 2, 262144, torch.float64))
 
 
