@@ -38,10 +38,14 @@ def loss(
     labels, ignored, bad = read_labels(target, input.shape[1], options.ignore_index)
     z = net(input.masked_fill(ignored[:, None], 0.0), None, None, options)
     log_p, plain = z.log_softmax(1), rates[:, -1]
-    terms = torch.cat([_at_sources(log_p, sources) + rates[:, :-2].log(), rates[:, -2:-1].log()], 1)
+    terms = torch.cat([_at_sources(log_p, sources), torch.zeros_like(plain)[:, None]], 1)
+    terms = terms.masked_fill(rates[:, :-1] == 0, -torch.inf)
     # The gradient of an empty logsumexp is NaN.
     impossible = (terms == -torch.inf).all(1)
-    log_chance = terms.masked_fill(impossible[:, None], 0.0).logsumexp(1)
+    # Measured from the best term, since a mask's size would swallow the rates.
+    lead = terms.detach().amax(1).masked_fill(impossible, 0.0)
+    terms = terms - lead[:, None] + rates[:, :-1].log()
+    log_chance = lead + terms.masked_fill(impossible[:, None], 0.0).logsumexp(1)
     own = log_p.gather(1, labels[:, None])[:, 0].masked_fill(plain == 0, 0.0)
     losses = -log_chance.masked_fill(impossible, -torch.inf) - plain * own
     if options.z_loss:

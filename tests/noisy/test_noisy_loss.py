@@ -238,3 +238,12 @@ def test_offsets_past_two_to_the_31(fused):
     storage = torch.UntypedStorage(2 * (2**31 + 64), device=x.device)
     far = x.new_empty(0).set_(storage, 0, x.shape, (2**30 + 8, 1)).copy_(x)
     assert_close(evaluate(criterion, far, y), evaluate(criterion, x, y), 0)
+
+
+def test_the_lowest_masks_leave_the_rates_their_shares(backend):
+    lowest, like = torch.finfo().min, {"device": backend.device}
+    x = torch.tensor([[lowest, lowest, 0.0]], requires_grad=True, **like)
+    sources, rates = torch.tensor([[0, 1]] * 3, **like), torch.tensor([[0.6, 0.4]] * 3, **like)
+    y = sources[0, :1]
+    lf.functional.noisy_label_loss(x, y, sources, rates, backend=backend.name).backward()
+    torch.testing.assert_close(x.grad, x.new_tensor([[-0.6, -0.4, 1.0]]))

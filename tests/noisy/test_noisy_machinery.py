@@ -62,6 +62,59 @@ def test_equal_batches_under_checkpointing():
     assert not torch.allclose(*grads[0])
 
 
+def _many_calls(wrap, count=16):
+    criterion, batches = lf.NoisyLabelLoss(9), [noisy_batch(64, 9, seed) for seed in range(count)]
+    sum(wrap(criterion, x.requires_grad_(), y) for x, y in batches).backward()
+    return [x.grad for x, _ in batches]
+
+
+def _frozen_after_a_step(wrap):
+    criterion, (x, y) = lf.NoisyLabelLoss(9), noisy_batch(200, 9, 0)
+    wrap(criterion, x.clone().requires_grad_(), y).backward()
+    x = x.flip(0).requires_grad_()
+    wrap(criterion.eval(), x, y).backward()
+    return x.grad
+
+
+def _taught_before_the_backward_pass(wrap):
+    criterion, (x, y) = lf.NoisyLabelLoss(9).eval(), noisy_batch(200, 9, 0)
+    loss = wrap(criterion, x.requires_grad_(), y)
+    criterion.train()(*noisy_batch(200, 9, 1))
+    criterion.eval()
+    return torch.autograd.grad(loss, x)
+
+
+def _two_heads(wrap):
+    head, (x, y) = lf.LinearLoss(lf.NoisyLabelLoss(9)), noisy_batch(200, 9, 0)
+    weights = [(scale * torch.eye(9)).requires_grad_() for scale in (1.0, 0.8)]
+    loss = wrap(lambda x, a, b: head(x, a, y) + head(x, b, y), x, *weights)
+    return torch.autograd.grad(loss, weights)
+
+
+def _checkpointed(function, *arguments):
+    return checkpoint(function, *arguments, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "run", [_many_calls, _frozen_after_a_step, _taught_before_the_backward_pass, _two_heads]
+)
+def test_a_recomputation_finds_the_table_of_its_own_call(run):
+    torch.testing.assert_close(run(_checkpointed), run(lambda f, *a: f(*a)))
+
+
+def test_too_many_waiting_checkpoints_are_refused():
+    with pytest.raises(RuntimeError, match="more than 16 checkpointed calls"):
+        _many_calls(_checkpointed, 17)
+
+
+def test_new_criteria_share_one_compiled_step():
+    step, (x, y) = compiled(lambda criterion, x, y: criterion(x, y), "eager"), noisy_batch(9, 9, 0)
+    for _ in range(10):  # past torch's limit of recompilations
+        ours, plain = lf.NoisyLabelLoss(9), lf.NoisyLabelLoss(9)
+        torch.testing.assert_close(step(ours, x.requires_grad_(), y), plain(x, y))
+        assert same(ours, plain)
+
+
 def test_reentrant_checkpointing_learns_each_batch_once(backend):
     """Its forward pass has no gradients, so the table learns in the backward pass."""
     fixed, plain, wrapped = (taught(9, backend).train(mode) for mode in (False, True, True))

@@ -64,7 +64,7 @@ class NoisyLabelLoss(MulticlassLoss, Versioned):
     rivals: Tensor
     counts: Tensor
     totals: Tensor
-    _token: int | None = None
+    _token: Tensor | None = None
 
     def __init__(
         self,
@@ -132,7 +132,8 @@ class NoisyLabelLoss(MulticlassLoss, Versioned):
     def _through_head(self, head: Head, plan: Plan) -> Tensor:
         check_noisy_options(plan.options)
         table = self._table()
-        batch = self._look_up(table, head.features, head.target, accumulator(plan.dtype))
+        probe = head.features.detach()[:, :8] + head.weight.detach()[0, :8]
+        batch = self._look_up(table, probe, head.target, accumulator(plan.dtype))
         loss, evidence = head_loss(head._replace(rows=batch.sources, scalars=batch.rates), plan)
         assert evidence is not None
         upkeep.learn(self, table, batch, evidence)

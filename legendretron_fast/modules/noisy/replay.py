@@ -35,11 +35,21 @@ def _kind(probe: Tensor, rates: Tensor) -> tuple[object, ...]:
 class Replays:
     def __init__(self) -> None:
         self.passes: deque[_Pass] = deque(maxlen=_PASSES)  # newest first
+        self.waiting = self.recalled = 0  # training passes in a row, and recomputations since
 
     def remember(
-        self, input: Tensor, labels: Tensor, sources: Tensor, rates: Tensor, learned: bool
+        self,
+        input: Tensor,
+        labels: Tensor,
+        sources: Tensor,
+        rates: Tensor,
+        grad: bool,
+        training: bool,
     ) -> None:
-        flags = [labels.new_full((), flag, dtype=torch.bool) for flag in (not learned, False)]
+        self.waiting, self.recalled = (0 if self.recalled else self.waiting) + training, 0
+        flags = [
+            labels.new_full((), flag, dtype=torch.bool) for flag in (training and not grad, False)
+        ]
         # Copies, since a compiled graph reuses the memory of what it is done with.
         copies = labels.clone(), _probe(input), sources.clone(), rates.clone()
         self.passes.appendleft(_Pass(*copies, *flags))
@@ -51,6 +61,13 @@ class Replays:
 
         Those are all −1 if the table has had this batch.
         """
+        self.recalled += 1
+        if min(self.waiting, self.recalled) > _PASSES:
+            raise RuntimeError(
+                f"more than {_PASSES} checkpointed calls of one NoisyLabelLoss wait for their "
+                "backward pass, and it keeps the tables of no more. Take the loss outside the "
+                "checkpoint, or use LinearLoss, which needs none"
+            )
         probe = _probe(input)
         alike = [p for p in self.passes if _kind(p.probe, p.rates) == _kind(probe, rates)]
         if not alike:

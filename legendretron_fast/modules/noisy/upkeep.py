@@ -32,22 +32,26 @@ class Batch(NamedTuple):
     labels: Tensor | None  # to learn from
 
 
-def token_of(loss: Any, token: int | None) -> int:
-    """`token` if it is this module's, and not that of one that it was copied from."""
-    if token is None or _owners.get(token) is not loss:
-        token = next(_tokens)
-        _owners[token] = loss
+def token_of(loss: Any, token: Tensor | None) -> Tensor:
+    """`token` if it is this module's, and not that of one that it was copied from.
+
+    It is a tensor, since torch.compile would compile anew for each value of an integer.
+    """
+    if not isinstance(token, Tensor) or _owners.get(int(token)) is not loss:
+        number = next(_tokens)
+        _owners[number], token = loss, torch.tensor(number, device="cpu")
     return token
 
 
 def _look_up(
-    loss: Any, table: Table, input: Tensor, labels: Tensor, dtype: torch.dtype, learns: bool
+    loss: Any, table: Table, input: Tensor, labels: Tensor, dtype: torch.dtype, grad: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     sources, rates = planned_table(table, labels, dtype, loss.backend).look_up(table, labels)
     if in_backward():
         return _replays.get(loss, Replays()).recall(input, labels, sources, rates)
-    if offloading() if learns else loss.training and in_function():
-        _replays.setdefault(loss, Replays()).remember(input, labels, sources, rates, learns)
+    if offloading() if grad else in_function():
+        replays = _replays.setdefault(loss, Replays())
+        replays.remember(input, labels, sources, rates, grad, loss.training)
     return sources, rates, labels
 
 
@@ -83,16 +87,17 @@ def _look_up_op(
     input: Tensor,
     labels: Tensor,
     dtype: torch.dtype,
-    learns: bool,
-    token: int,
+    grad: bool,
+    token: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if learns and in_backward() and _owners[token] not in _replays:
+    loss = _owners[int(token)]
+    if grad and loss.training and in_backward() and loss not in _replays:
         raise RuntimeError(
             "the compiler recomputes NoisyLabelLoss in the backward pass, when its table has "
             "changed. Take the loss outside the checkpointed part, or compile only the model"
         )
     table = Table(rivals, counts, totals)
-    sources, rates, due = _look_up(_owners[token], table, input, labels.contiguous(), dtype, learns)
+    sources, rates, due = _look_up(loss, table, input, labels.contiguous(), dtype, grad)
     return sources, rates, due.clone()
 
 
@@ -113,23 +118,24 @@ def _learn_op(
     sources: Tensor,
     rates: Tensor,
     evidence: Tensor,
-    token: int,
+    token: Tensor,
 ) -> None:
-    _learn(_owners[token], Table(rivals, counts, totals), labels, sources, rates, evidence)
+    _learn(_owners[int(token)], Table(rivals, counts, totals), labels, sources, rates, evidence)
 
 
 def look_up(loss: Any, table: Table, input: Tensor, target: Tensor, dtype: torch.dtype) -> Batch:
     """`input` is (N, any), and only serves to recognise the batch."""
     how, labels = mode((input,)), target.long().contiguous()
-    learns = loss.training and torch.is_grad_enabled()
+    grad = torch.is_grad_enabled()
+    learns = loss.training and grad
     if how is EAGER and not input.is_meta:
-        sources, rates, labels = _look_up(loss, table, input, labels, dtype, learns)
+        sources, rates, labels = _look_up(loss, table, input, labels, dtype, grad)
     elif how is TRACED:
         if learns:
             # A graph's own checkpoint would recompute from the changed table. Dynamo allows no
             # side effect in one, so this makes it leave the checkpoint to eager torch.
             _traced["learns"] = True
-        arguments = input.detach(), labels, dtype, learns, loss._token
+        arguments = input.detach(), labels, dtype, grad, loss._token
         sources, rates, labels = torch.ops.legendretron_fast.noise_look_up(*table, *arguments)
     else:  # torch.func allows no side effect, and an exported program has no module to teach
         return Batch(*noise_table.look_up(table, labels, dtype), None)
