@@ -68,7 +68,7 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
         target_stride, kind = _row_stride(target), "gradient" if is_map else "probabilities"
     elif target is not None:
         kind = "labels"
-    smoothing, z_loss = (0.0, 0.0) if is_map else (options.label_smoothing, options.z_loss)
+    smoothing, z_loss = map(float, (0, 0) if is_map else (options.label_smoothing, options.z_loss))
     softcap = float(options.softcap or 0)
 
     net, terms = _describe(ops, options)
@@ -108,7 +108,7 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
         classes=class_count(logits, options),
         ignore_index=int(options.ignore_index),
     )
-    numbers = float(smoothing), float(z_loss), softcap, float(options.alpha - 1)
+    numbers = smoothing, z_loss, softcap, float(options.alpha - 1)
     own_tiles = choose_tiles(n, logits, demands._replace(lanes=lanes or config.CHUNK, light=True))
     strip_tiles = choose_tiles(n, logits + fixed, demands._replace(strips=True))
     return Problem(n, sizes, numbers, constants, plug, options, x.device, own_tiles, strip_tiles)

@@ -21,6 +21,7 @@ def squashed(criterion, z):
     return lf.reference.canonical_log_prob(z, *criterion.link_terms()).exp()
 
 
+@pytest.mark.may_launch_nothing  # a plain softmax is torch's
 @pytest.mark.parametrize("loss", LOSSES)
 def test_the_squash_sees_only_the_allowed_classes_and_the_net_all(loss, backend):
     criterion = make(loss, 7, backend, torch.float64, softcap=5.0)
