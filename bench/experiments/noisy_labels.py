@@ -21,7 +21,9 @@ METHODS: dict[str, Callable[[Problem, Any], Any]] = {
     "Noisy": lambda problem, q: lf.NoisyLabelLoss(problem.classes),
     "Forward": lambda problem, q: MatrixCorrection(torch.from_numpy(problem.matrix).float()),
 }
-_QS, _DEEP_QS = (0.5, 0.3, 0.7, 0.9), (0.3, 0.7)
+# GCE scales a row's gradient by p^q, so with many classes a large q never gets started.
+_QS = {"aloi": (0.5, 0.3), "omniglot": (0.05, 0.15)}
+_USUAL_QS = 0.5, 0.3, 0.7, 0.9
 _STEPS = range(-4, 9)
 
 
@@ -37,7 +39,7 @@ def search(args: argparse.Namespace, set: str, noise: str, method: str, **_: Any
     if noise not in (SETS[set].tuned_under or [noise]):
         step = None
     if method == "GCE":
-        qs = list(_DEEP_QS if set == "omniglot" else _QS)
+        qs = list(_QS.get(set, _USUAL_QS) if step is None else _USUAL_QS)
     if step is None and len(qs) == 1:
         return {"step": None, "q": None}
     problem = Problem(args.data, set, noise, 0, search=True)

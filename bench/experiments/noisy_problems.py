@@ -22,7 +22,7 @@ class Set(NamedTuple):
     # The L2 decay is 10 ** (step / 2) / rows, and the search starts here. None keeps the recipe's.
     first_step: int | None
     tuned_under: tuple[str, ...] | None = None  # the noises for which it is searched, if not all
-    search_every: int = 1  # the search takes one class in this many, in batches half the size
+    search_every: int = 1  # those searches take one class in this many, in halved batches
 
 
 SETS = {
@@ -90,7 +90,7 @@ class Problem:
 
     def __init__(self, folder: Path, name: str, noise: str, seed: int, search: bool) -> None:
         data, self.set, self.seed = _read(folder, name), SETS[name], seed
-        every = self.set.search_every if search else 1
+        every = self.set.search_every if search and noise in (self.set.tuned_under or ()) else 1
         y, split = data["y_clean"].astype(np.int64), data["split"]
         split = np.where(y % every == 0, split, -1)
         known = (split == FIT) | ((split == VALIDATION) & (not search))

@@ -1,6 +1,7 @@
 """Helpers for the tests of the noisy-label loss, and the checks that run on several ranks."""
 
 import copy
+import functools
 
 import torch
 import torch.distributed as dist
@@ -19,14 +20,19 @@ def noisy_batch(n, classes, seed=0, dtype=torch.float32, device="cpu"):
     return x.to(device, dtype), (y % classes).to(device)
 
 
-def taught(classes, backend=None, **options):
-    """A loss in evaluation mode whose table has rivals, some of them ahead of the label's class."""
+@functools.cache
+def _taught_state(classes):
     criterion = lf.NoisyLabelLoss(classes, backend="reference")
     for seed in range(6):
         x, y = noisy_batch(min(20 * classes, 300), classes, seed)
         criterion(x, y.where(y != 1, 2) % classes if seed else y.where(y != 1, 0))
+    return criterion.state_dict()
+
+
+def taught(classes, backend=None, **options):
+    """A loss in evaluation mode whose table has rivals, some of them ahead of the label's class."""
     result = lf.NoisyLabelLoss(classes, backend=backend.name if backend else "auto", **options)
-    result.load_state_dict({**result.state_dict(), **criterion.state_dict()})
+    result.load_state_dict({**result.state_dict(), **_taught_state(classes)})
     return result.to(backend.device if backend else "cpu").eval()
 
 
