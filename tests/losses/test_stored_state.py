@@ -1,7 +1,6 @@
 """State that is averaged, cast, refused, parametrized, or missing from a checkpoint."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -217,11 +216,8 @@ def test_the_paper_start_reaches_parametrized_scalars(call):
 
 
 @pytest.fixture
-def model_with(monkeypatch, poisoned_outputs):
+def model_with(poisoned_outputs):
     """The class of a transformers model whose `criterion` comes from a given builder."""
-    # transformers would take a checkout's kernels/ for Hugging Face's package of that name.
-    monkeypatch.setitem(sys.modules, "kernels", None)
-    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
     transformers = pytest.importorskip("transformers")
 
     class Config(transformers.PretrainedConfig):
