@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ._core.torch_state import EAGER, TRACED, for_kernels, mode
 from ._ops import early, library, reference
+from ._ops.backends import wants_reference
 from ._ops.operations import GEV, LOSS, NET, NOISY, SQUASH, Operation
 from ._ops.plan import Gradients, Operands
 from ._ops.planning import planned
@@ -24,13 +25,14 @@ def _forward(
     ctx: Any, operation: Operation, operands: Operands, options: Options
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and `saved` unless the gradients came with the loss."""
-    ctx.options = options
-    if mode(operands) is not EAGER and as_op(operands[0], options):
+    ctx.options, eager = options, mode(operands) is EAGER
+    if not eager and as_op(operands[0], options):
         ctx.plan = None
         result, saved = library.run_forward(operation, operands, options, True)
     else:
         # Under no_grad, `needs_input_grad` still follows the tensors, but there is no graph.
-        needs = ctx.needs_input_grad if torch.compiler.is_compiling() or ctx.next_functions else ()
+        traced = not eager and torch.compiler.is_compiling()
+        needs = ctx.needs_input_grad if traced or ctx.next_functions else ()
         plan = ctx.plan = planned(operation, operands, options, needs)
         if plan.early and needs and needs[0] and early.allowed():
             (result, ctx.prepared), saved = plan.forward_early(operands), None
@@ -164,15 +166,22 @@ _FUNCTIONS: dict[str, Any] = {
     "squash": FusedSquash,
     "gev": FusedGEV,
 }
+# `Function.apply` without its Python part, which serves torch.func and shows in a small step.
+_EAGER_APPLY: dict[str, Any] = {
+    name: super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    for name, function in _FUNCTIONS.items()
+}
 
 
 def _apply(operation: Operation, operands: Operands, options: Options) -> Tensor:
     """Run `operation` on the reference, as a custom op, or through its Function."""
     input, how = operands[0], mode(operands)
+    if how is EAGER and not wants_reference(options.backend, input):
+        return _EAGER_APPLY[operation.name](*operands, options)
     if wants_plain_torch(how, input, options):
         operation.check(*operands, options)
         return reference.evaluate(operation.name, operands, options)
-    if how is EAGER or options.shard is not None:
+    if options.shard is not None:
         return _FUNCTIONS[operation.name].apply(*operands, options)
     differentiable = torch.is_grad_enabled() and any(
         [getattr(t, "requires_grad", False) for t in operands]  # noqa: C419 (for torch.compile)

@@ -65,7 +65,8 @@ EXPORTED = "exported"  # torch.export or torch.jit.trace, whose program may run 
 TRANSFORMED = "transformed"  # torch.func or forward mode, which need more than a first derivative
 
 PLAIN = (Tensor, nn.Parameter)
-_is_compiling, _is_tracing = torch.compiler.is_compiling, torch.jit.is_tracing
+_is_compiling = torch.compiler.is_compiling
+_is_tracing = _private("torch._C", "_is_tracing", torch.jit.is_tracing)
 
 
 def _has_tangent(tensor: object) -> bool:
