@@ -1,6 +1,6 @@
 """The first pass over the logits: their projections on the net's units."""
 
-import torch
+import numpy as np
 import triton
 import triton.language as tl
 from triton.language import tensor
@@ -16,16 +16,13 @@ from .rows import read_parameter_rows, unit_rows
 from .table import CHUNK, build_table
 
 
-def _clearing(dtype: torch.dtype, name: str) -> tl.constexpr:
-    """PTX that zeroes the masks in a pair of 16-bit logits.
+def _clearing(highest: int, name: str) -> tl.constexpr:
+    """PTX that zeroes the masks in a pair of 16-bit logits, given the bits of the `highest`.
 
-    It raises them to the highest mask, and compares bits as float16, since sm_80 cannot compare
+    It raises the masks to that one, and compares bits as float16, since sm_80 cannot compare
     bfloat16. That takes half the instructions of widening, comparing and selecting.
     """
-    highest = torch.tensor(MASKED, dtype=dtype)
-    if highest.item() > MASKED:
-        highest = highest.nextafter(2 * highest)
-    pair = 0x10001 * highest.view(torch.uint16).item()
+    pair = 0x10001 * highest
     return tl.constexpr(
         f"{{ .reg .b32 t, m; mov.b32 t, {pair:#x}; max.NaN.{name}x2 m, $1, t; "
         "set.neu.u32.f16x2 m, m, t; and.b32 $0, $1, m; }"
@@ -33,8 +30,9 @@ def _clearing(dtype: torch.dtype, name: str) -> tl.constexpr:
 
 
 OWN_ROWS = tl.constexpr(32)  # of the net's own, in a tile
-_CLEAR_BFLOAT16 = _clearing(torch.bfloat16, "bf16")
-_CLEAR_FLOAT16 = _clearing(torch.float16, "f16")
+# Not from tensors, since the first import may come under a tracer.
+_CLEAR_BFLOAT16 = _clearing((int(np.float32(MASKED).view(np.uint32)) + 0xFFFF) >> 16, "bf16")
+_CLEAR_FLOAT16 = _clearing(int(np.float16(MASKED).view(np.uint16)), "f16")
 
 
 @triton.jit
