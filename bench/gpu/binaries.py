@@ -68,7 +68,8 @@ def nvidia_usage(compiled: Any, reader: Callable[..., Any]) -> dict[str, Any]:
         "tensor_core": len(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
         # Whether ptxas gave up on overlapping Hopper's products, and waits for each.
-        "serial": sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA") > 0,
+        "serial": sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA")
+        and ptx.count("wgmma.wait_group") < ptx.count("wgmma.mma_async"),
     }
 
 

@@ -105,10 +105,10 @@ def _counting(ledger: Ledger, sums: set[int]) -> Iterator[None]:
     """Adds the loss's traffic to `ledger`, and notes which arrays are the gradients' sums."""
     chunk_loss, spread = sweep._chunk_loss, sweep.spread
 
-    def counted_loss(operands: Any, options: Any, upstream: Tensor, needs: Any) -> Any:
+    def counted_loss(operation: Any, operands: Any, *rest: Any) -> Any:
         # Forward reads the logits twice. Backward reads them, and writes their gradient.
-        ledger.traffic += (4 if any(needs) else 2) * _bytes(_tensors(operands))
-        return chunk_loss(operands, options, upstream, needs)
+        ledger.traffic += (4 if any(rest[-1]) else 2) * _bytes(_tensors(operands))
+        return chunk_loss(operation, operands, *rest)
 
     def noted(tensors: list[Tensor], needs: Any) -> Any:
         sums.update(map(ledger.number, tensors))
