@@ -19,6 +19,7 @@ BUILDERS = {
     "net": functools.partial(lf.LegendreTronLoss, C, init="paper"),
     "both": functools.partial(lf.LegendreTronLoss, C, squash="canonical"),
     "softmax+": functools.partial(lf.LegendreTronLoss, C + 1, squash="softmax+"),
+    "noisy": functools.partial(lf.NoisyLabelLoss, C),
     "weston-watkins": lf.WestonWatkinsLoss,
     "crammer-singer": lf.CrammerSingerLoss,
     "lee-lin-wahba": lf.LeeLinWahbaLoss,
