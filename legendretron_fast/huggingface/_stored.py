@@ -130,7 +130,8 @@ def read(folder: str | os.PathLike[str], present: MulticlassLoss | None) -> Mult
         if any(tensor.dtype is torch.float64 for tensor in state.values()):
             loss.double()
         if hasattr(loss, "process_group"):  # which belongs to the job, and is not saved
-            loss.process_group = getattr(present, "process_group", None)
+            group: Any = getattr(present, "process_group", None)
+            loss.process_group = group
     elif present is not None and _class_name(present) == name:
         loss = present
     else:
