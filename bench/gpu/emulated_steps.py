@@ -39,6 +39,17 @@ def shape(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def parser(description: str | None, default_shape: tuple[int, int]) -> argparse.ArgumentParser:
+    """With the flags that choose the steps."""
+    flags = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    flags.add_argument("--loss", nargs="+", choices=[*LOSSES, LIGER], default=DEFAULT)
+    flags.add_argument("--shape", type=shape, default=default_shape, metavar="NxC")
+    flags.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    return flags
+
+
 def step(loss: str, n: int, classes: int, dtype: str, scale: float = 1.0) -> Callable[[], None]:
     """Forward plus backward, of the loss times `scale`."""
     warnings.filterwarnings("ignore", ".*have not changed")  # there is no optimiser here

@@ -7,7 +7,6 @@ cost for each launch, the CUDA allocator and autograd's hand-over to its GPU thr
 torch's own operations, of which Liger has a few small ones, run on the CPU.
 """
 
-import argparse
 import statistics
 import time
 
@@ -20,14 +19,8 @@ _REPEATS = 30  # of one loss, before the next has its turn
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    add = parser.add_argument
-    add("--loss", nargs="+", choices=[*steps.LOSSES, steps.LIGER], default=steps.DEFAULT)
-    add("--shape", type=steps.shape, default=(256, 1000), metavar="NxC")
-    add("--dtype", choices=steps.DTYPES, default="bfloat16")
-    add("--turns", type=int, default=100)
+    parser = steps.parser(__doc__, (256, 1000))
+    parser.add_argument("--turns", type=int, default=100)
     args = parser.parse_args()
     torch.set_num_threads(1)
     work = {loss: steps.step(loss, *args.shape, args.dtype) for loss in args.loss}

@@ -6,21 +6,14 @@ softgpu runs the compiled kernels and counts. Only Triton's kernels are counted,
 leaves out the small torch operations around its own.
 """
 
-import argparse
-
 import emulated_steps as steps
 
 from legendretron_fast._benchmark import markdown
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = steps.parser(__doc__, (1024, 8192))
     add = parser.add_argument
-    add("--loss", nargs="+", choices=[*steps.LOSSES, steps.LIGER], default=steps.DEFAULT)
-    add("--shape", type=steps.shape, default=(1024, 8192), metavar="NxC")
-    add("--dtype", choices=steps.DTYPES, default="bfloat16")
     add("--arch", type=int, choices=(80, 90), default=90)
     add("--scale", type=float, default=1.0, help="the upstream gradient (default: 1)")
     args = parser.parse_args()
