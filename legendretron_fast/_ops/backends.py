@@ -24,8 +24,8 @@ For `gev`, `input` and `target` are contiguous and of one shape, and element i o
 has weight `weight[i % len(weight)]`; `pos_weight` likewise.
 
 The result is contiguous, in `options.out_dtype or input.dtype`. `saved` is a flat, wholly written
-tensor in the accumulator's dtype, of O(N · R) entries that only the same backend reads. Without
-`differentiable`, no work is done for a backward pass. A gradient is contiguous and has its
+tensor in the accumulator's dtype, of O((N + K) · R) entries that only the same backend reads.
+Without `differentiable`, no work is done for a backward pass. A gradient is contiguous and has its
 operand's shape and dtype, or is None where `needs` is false.
 
 For `noisy`, `sources` (N, K) is contiguous int64 and `rates` (N, K + 2) is like `rows`. On every
