@@ -20,6 +20,7 @@ from legendretron_fast._train.atomic import replacing
 from legendretron_fast.estimators._metrics import Outcomes
 
 HERE = Path(__file__).resolve().parent
+RECORDED, DOCS = HERE / "recorded", HERE.parents[1] / "docs"
 _SUFFIXES = re.compile(r"(\.(scale|libsvm|npz|xz|bz2|gz))*$")
 
 
@@ -38,7 +39,7 @@ def parser(description: str | None, sets: Sequence[str] = ()) -> argparse.Argume
 
 def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
-    args.docs = args.docs or (args.results if args.epochs else HERE.parents[1] / "docs")
+    args.docs = args.docs or (args.results if args.epochs else DOCS)
     return args
 
 
@@ -147,7 +148,7 @@ def publish(docs: Path, name: str, text: str, page: str = "experiments.md") -> N
     print(text)
 
 
-def save_figure(figure: Any, path: Path) -> None:
+def save_figure(figure: Any, path: Path, dpi: int = 80) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=80)
+        figure.savefig(file, format="png", dpi=dpi)
