@@ -60,20 +60,25 @@ class Shard(NamedTuple):
 class Options(NamedTuple):
     """Everything about a call that is not a tensor. Give the fields by keyword.
 
-    Attributes:
+    It checks nothing: the Function that is given it does.
+
+    Args:
         loss: "softmax", "softmax+", "canonical", "entmax", "weston_watkins", "crammer_singer"
             or "lee_lin_wahba". The net centres its rows unless this is "softmax+".
+        reduction, ignore_index, label_smoothing, z_loss, softcap, backend: as in
+            `CrossEntropyLoss`.
+        width: units in each layer of the net.
         objective: "likelihood" or "fenchel_young", for the canonical link.
         pinned: whether `link` holds a module's raw parameters, not the positive pairs.
-        width: units in each layer of the net.
         alpha: entmax's exponent.
         xi: the GEV loss's shape.
         learn_scale: false makes each block's a 1, whatever `scalars` holds.
-        softcap: logits become softcap * tanh(logits / softcap) first. None is off.
         out_dtype: the result's dtype. None is the input's.
         shard: set by `legendretron_fast.distributed`.
 
-    The rest are as in `functional.cross_entropy`.
+    Example:
+        >>> lf.autograd.Options(loss="entmax", alpha=1.25).reduction
+        'mean'
     """
 
     loss: str = "softmax"

@@ -63,9 +63,27 @@ def _backward(ctx: Any, operation: Operation, grad: Tensor) -> Gradients:
 class FusedLoss(torch.autograd.Function):
     """`apply(input, target, weight, rows, scalars, link, options)`: every multiclass loss.
 
-    `options.loss` names the squash. `rows` and `scalars` are the monotone net's parameters, or
-    None for no net. `link` is the canonical link's weights and rates, stacked, or else None.
     Gradients reach `input`, a probability `target`, `rows`, `scalars` and `link`.
+
+    Shape:
+        input: logits (N, K). There are C = K classes, or K + 1 under "softmax+".
+        target: integer labels (N), or probabilities (N, C).
+        weight: class weights (C), or None.
+        rows, scalars: as in `functional.monotone_net`, or None for no net.
+        link: the canonical link's weights and rates (2, terms), or else None. Under `pinned` it is
+            a module's `link` (2, terms − 1).
+        options: an `Options`, whose `loss` names the squash.
+        output: a scalar (), or (N) under `reduction="none"`.
+
+    Raises:
+        ValueError: `input` is no matrix, or the net or the link does not fit it or `options`. The
+            other errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> logits, labels = torch.zeros(3, 2), torch.tensor([0, 1, 1])
+        >>> options = lf.autograd.Options(loss="softmax", reduction="none")
+        >>> lf.autograd.FusedLoss.apply(logits, labels, None, None, None, None, options)
+        tensor([0.6931, 0.6931, 0.6931])
     """
 
     @staticmethod
@@ -87,7 +105,23 @@ class FusedLoss(torch.autograd.Function):
 
 
 class FusedNet(torch.autograd.Function):
-    """`apply(input, rows, scalars, options)`: the monotone net alone."""
+    """`apply(input, rows, scalars, options)`: the monotone net alone.
+
+    Shape:
+        input: logits (N, K).
+        rows, scalars: as in `functional.monotone_net`.
+        options: an `Options`, with the net's `width` and `learn_scale`.
+        output: (N, K).
+
+    Raises:
+        ValueError: `input` is no matrix, or the net does not fit it or `options`.
+        TypeError: a tensor is not of a floating-point dtype.
+
+    Example:
+        >>> net, options = lf.LegendreTronLoss(5), lf.autograd.Options(learn_scale=False)
+        >>> lf.autograd.FusedNet.apply(torch.randn(8, 5), net.rows, net.scalars, options).shape
+        torch.Size([8, 5])
+    """
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, rows: Tensor, scalars: Tensor, options: Options) -> Tensor:
@@ -99,7 +133,23 @@ class FusedNet(torch.autograd.Function):
 
 
 class FusedSquash(torch.autograd.Function):
-    """`apply(input, link, options)`: entmax's probabilities, or the canonical link's logs."""
+    """`apply(input, link, options)`: entmax's probabilities, or the canonical link's logs.
+
+    Shape:
+        input: logits (N, C).
+        link: as in `FusedLoss`.
+        options: an `Options`, whose `loss` is "entmax" or "canonical".
+        output: (N, C).
+
+    Raises:
+        ValueError: `input` is no matrix, `loss` is another, or `link` does not go with it.
+        TypeError: a tensor is not of a floating-point dtype.
+
+    Example:
+        >>> options = lf.autograd.Options(loss="entmax", alpha=2.0)
+        >>> lf.autograd.FusedSquash.apply(torch.tensor([[1.0, 0.5, -2.0]]), None, options)
+        tensor([[0.7500, 0.2500, 0.0000]])
+    """
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, link: Tensor | None, options: Options) -> Tensor:
@@ -111,7 +161,17 @@ class FusedSquash(torch.autograd.Function):
 
 
 class FusedGEV(torch.autograd.Function):
-    """`apply(input, target, weight, pos_weight, options)`: the GEV loss, on input of any shape."""
+    """`apply(input, target, weight, pos_weight, options)`: `GEVLoss`, whose errors it raises.
+
+    Shape:
+        input, target, weight, pos_weight, output: as in `GEVLoss`.
+        options: an `Options`, with `xi`.
+
+    Example:
+        >>> scores, labels, options = torch.zeros(2), torch.ones(2), lf.autograd.Options(xi=0.0)
+        >>> lf.autograd.FusedGEV.apply(scores, labels, None, None, options)
+        tensor(0.7966)
+    """
 
     @staticmethod
     def forward(
@@ -132,11 +192,31 @@ class FusedGEV(torch.autograd.Function):
 class FusedNoisyLabel(torch.autograd.Function):
     """`apply(input, target, weight, sources, rates, options)`: the noisy-label loss.
 
-    Row i of `sources` (N, K) names the classes that row i's label may come from; any other number
-    is an empty slot. Row i of `rates` (N, K + 2) has each one's chance of getting that label, then
-    the floor f, then the share λ of plain cross-entropy. Gradients reach `input` alone.
+    Gradients reach `input` alone.
 
-    Returns the loss, and a private summary of the rows, which `NoisyLabelLoss` learns from.
+    Shape:
+        input: logits (N, C).
+        target: integer labels (N).
+        weight: class weights (C), or None.
+        sources: integers (N, K), the classes that each row's label may come from. Any other number
+            is an empty slot.
+        rates: (N, K + 2), each one's chance of getting that label, then the floor f, then the share
+            λ of plain cross-entropy.
+        options: an `Options`, whose `loss` is "softmax".
+        output: the loss, () or (N), and a private summary of the rows, which `NoisyLabelLoss`
+            learns from.
+
+    Raises:
+        ValueError: a shape does not fit, `rates` requires a gradient, or `options` has another loss
+            or smoothing.
+        TypeError: `target` or `sources` does not hold integers. The other errors are those of
+            `CrossEntropyLoss`.
+
+    Example:
+        >>> logits, label = torch.tensor([[20.0, 0.0, 0.0]]), torch.tensor([1])
+        >>> table = torch.tensor([[1, 0]]), torch.tensor([[0.6, 0.4, 0.0, 0.0]])
+        >>> lf.autograd.FusedNoisyLabel.apply(logits, label, None, *table, lf.autograd.Options())[0]
+        tensor(0.9163)
     """
 
     @staticmethod

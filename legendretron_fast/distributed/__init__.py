@@ -34,7 +34,21 @@ def shard_classes(
             `LegendreTronLoss` must be told, and only if the split is not `torch.chunk`'s.
 
     Returns:
-        `loss`. If the arguments are wrong on any rank, every rank raises.
+        `loss`. It now takes logits (N, this rank's classes), and labels that count over all ranks.
+
+    Raises:
+        RuntimeError: `torch.distributed` is not initialised, or another rank's arguments are wrong.
+        TypeError: `loss` or `across` is none of the above.
+        ValueError: `loss` is sharded already, the ranks disagree, or their shards do not add up.
+
+    Example:
+        In each process, after `torch.distributed.init_process_group`:
+
+        >>> rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        >>> criterion = lf.distributed.shard_classes(lf.CrossEntropyLoss())
+        >>> local = torch.zeros(4, 1000).chunk(ranks, dim=1)[rank]
+        >>> criterion(local, torch.tensor([0, 1, 998, 999]))  # log 1,000, on every rank
+        tensor(6.9078)
     """
     from ._sharded import shard  # DTensor takes most of a second to import
 

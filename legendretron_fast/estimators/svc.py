@@ -79,6 +79,14 @@ class WestonWatkinsSVC(ClassifierMixin, BaseEstimator):
         objective_: the objective at the solution.
         duality_gap_: how far `objective_` can be above the minimum.
         n_iter_: the iterations run.
+
+    The constructor checks nothing: `fit` does.
+
+    Example:
+        >>> X, y = [[0, 0], [4, 0], [0, 4]], ["a", "b", "c"]
+        >>> model = lf.estimators.WestonWatkinsSVC(random_state=0).fit(X, y)
+        >>> model.predict([[5, 1]]).tolist(), model.decision_function(X).shape
+        (['b'], (3, 3))
     """
 
     def __init__(
@@ -113,7 +121,23 @@ class WestonWatkinsSVC(ClassifierMixin, BaseEstimator):
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> "WestonWatkinsSVC":
-        """Fit the model. A fit that fails or is interrupted leaves the previous one in place."""
+        """Fit the model. A fit that fails or is interrupted leaves the previous one in place.
+
+        One that reaches `max_iter` before `tol` warns with `ConvergenceWarning`.
+
+        Args:
+            X: (examples, features), dense or sparse.
+            y: (examples), labels of any type.
+            sample_weight: (examples), factors on `C`.
+
+        Returns:
+            The estimator.
+
+        Raises:
+            ValueError: a setting or a weight is out of range, `X` is not finite or beyond ±1e100,
+                the shapes do not fit, or `y` has one class.
+            TypeError: a setting has the wrong type.
+        """
         before = dict(vars(self))
         try:
             self._fit(X, y, sample_weight)
@@ -225,13 +249,27 @@ class WestonWatkinsSVC(ClassifierMixin, BaseEstimator):
             )
 
     def decision_function(self, X: ArrayLike) -> NDArray[np.float64]:
-        """Scores (examples, classes). With two classes, (examples,): positive for the second."""
+        """Each class's score.
+
+        Args:
+            X: (examples, features), dense or sparse.
+
+        Returns:
+            (examples, classes). With two classes it is (examples), and positive for the second.
+
+        Raises:
+            NotFittedError: `fit` has not been called.
+            ValueError: `X` has another number of features or is not finite, or a score overflows.
+        """
         check_is_fitted(self)
         features = validate_data(self, X, accept_sparse="csr", reset=False)
         scores = linear_scores(features, self.coef_.T, self.intercept_)
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
-        """The class with the highest score."""
+        """The label with the highest score, of shape (examples).
+
+        It takes and raises what `decision_function` does.
+        """
         scores = self.decision_function(X)
         return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]

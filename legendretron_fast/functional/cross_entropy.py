@@ -25,10 +25,18 @@ def cross_entropy(
     """`torch.nn.functional.cross_entropy`, fused, with its arguments and its values.
 
     Args:
-        z_loss: adds `z_loss * logsumexp(logits) ** 2` to each row's loss, before class weights.
-        softcap: logits become `softcap * tanh(logits / softcap)` first, but for masks.
-        class_dim: the dimension of the classes, such as −1 for logits (batch, time, classes).
-        backend: "auto" goes by the device; "cpu", "triton" and "reference" run or raise.
+        input: logits (C), (N, C) or (N, C, d1, …).
+        target: integer labels (), (N) or (N, d1, …), or probabilities in the shape of `input`.
+        weight, size_average, ignore_index, reduce, reduction, label_smoothing: as in torch.
+        z_loss, softcap, class_dim, backend: as in `CrossEntropyLoss`, whose errors it raises.
+
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Example:
+        >>> logits, labels = torch.zeros(4, 7, 2), torch.randint(2, (4, 7))
+        >>> lf.functional.cross_entropy(logits, labels, class_dim=-1)
+        tensor(0.6931)
     """
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)

@@ -61,13 +61,34 @@ def monotone_net(
     dim: int = -1,
     backend: str = "auto",
 ) -> Tensor:
-    """The monotone net alone, along `dim`.
+    """The monotone net of a `LegendreTronLoss` alone, along `dim`.
 
-    `rows`, `scalars`, `width` and `learn_scale` are a `LegendreTronLoss`'s. `centered` makes
-    the net's units blind to a constant added to a row that has no mask; the paper's "softmax+" has
-    it off. A mask is a logit of −9,000 or less: the net reads it as 0, and hands it on unchanged.
+    A mask is a logit of −9,000 or less: the net reads it as 0, and hands it on unchanged.
 
-    Always pass `learn_scale`: its default is not the module's, and leaving it out warns.
+    Args:
+        input: logits of any shape, with K of them along `dim`.
+        rows: the module's, (blocks, width · depth + 1, K).
+        scalars: the module's, (blocks, S).
+        width: the module's.
+        centered: makes the net's units blind to a constant added to a row that has no mask. The
+            paper's "softmax+" has it off.
+        learn_scale: the module's. Always pass it: its default is not the module's, and leaving it
+            out warns.
+        dim: the dimension of the classes.
+        backend: as in `CrossEntropyLoss`.
+
+    Returns:
+        z, in the shape of `input`.
+
+    Raises:
+        ValueError: `input`, `rows`, `scalars` and `width` do not fit each other.
+        TypeError: a tensor is not of a floating-point dtype.
+
+    Example:
+        >>> net, logits = lf.LegendreTronLoss(5), torch.randn(8, 5)
+        >>> z = lf.functional.monotone_net(logits, net.rows, net.scalars, learn_scale=False)
+        >>> torch.allclose(z, net.net(logits))
+        True
     """
     options = Options(
         loss="softmax" if centered else "softmax+",
@@ -99,11 +120,30 @@ def legendretron_loss(
     class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
-    """The loss of `LegendreTronLoss`, from its `rows`, `scalars`, `width` and `learn_scale`.
+    """The loss of `LegendreTronLoss`, from its parameters.
 
-    `squash="canonical"` takes `link=(weights, rates)`, as in `canonical_link_loss`.
+    Args:
+        input, target: as in `LegendreTronLoss`.
+        rows, scalars, width, learn_scale: as in `monotone_net`. Always pass `learn_scale`.
+        squash, objective: as in `LegendreTronLoss`.
+        link: for `squash="canonical"` alone, its `weights` (terms) and `rates` (terms).
+        weight, ignore_index, reduction, label_smoothing, z_loss, softcap, class_dim, backend: as in
+            `CrossEntropyLoss`.
 
-    Always pass `learn_scale`: its default is not the module's, and leaving it out warns.
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Raises:
+        ValueError: `input`, `rows`, `scalars` and `width` do not fit each other, or `link` does not
+            go with `squash`. The other errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> net, logits, labels = lf.LegendreTronLoss(5), torch.randn(8, 5), torch.randint(5, (8,))
+        >>> loss = lf.functional.legendretron_loss(
+        ...     logits, labels, net.rows, net.scalars, learn_scale=net.learn_scale
+        ... )
+        >>> torch.allclose(loss, net(logits, labels))
+        True
     """
     options = Options(
         loss=squash,
@@ -139,9 +179,27 @@ def canonical_link_loss(
 ) -> Tensor:
     """The loss of the link φ(t) = Σ_k weights_k · exp(rates_k · t), for any positive pairs.
 
-    Under `objective="fenchel_young"` the pairs still take the likelihood's gradient: minimising
-    a Fenchel-Young loss over its own entropy would collapse the entropy. `weight` is the class
-    weights, as in `cross_entropy`.
+    Args:
+        input, target: as in `cross_entropy`.
+        weights, rates: each (terms), for 1 to 8 terms.
+        objective: as in `CanonicalLinkLoss`. Under "fenchel_young" the pairs still take the
+            likelihood's gradient: minimising a Fenchel-Young loss over its own entropy would
+            collapse the entropy.
+        z_loss: as in `CanonicalLinkLoss`.
+        weight, ignore_index, reduction, label_smoothing, softcap, class_dim, backend: as in
+            `CrossEntropyLoss`.
+
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Raises:
+        ValueError: `weights` and `rates` are not as above or, on a CPU, not positive. The other
+            errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> weights, rates = torch.tensor([0.01, 1.0]), torch.tensor([0.1, 1.0])
+        >>> lf.functional.canonical_link_loss(torch.zeros(1, 2), torch.tensor([0]), weights, rates)
+        tensor(0.6931)
     """
     options = Options(
         loss="canonical",
@@ -168,6 +226,25 @@ def canonical_link_loss(
 def canonical_log_prob(
     input: Tensor, weights: Tensor, rates: Tensor, *, dim: int = -1, backend: str = "auto"
 ) -> Tensor:
-    """The canonical link's log-probabilities along `dim`."""
+    """The canonical link's log-probabilities along `dim`.
+
+    Args:
+        input: logits of any shape.
+        weights, rates: as in `canonical_link_loss`.
+        dim: the dimension of the classes.
+        backend: as in `CrossEntropyLoss`.
+
+    Returns:
+        The log-probabilities, in the shape of `input`.
+
+    Raises:
+        ValueError: `weights` and `rates` are not of one shape or, on a CPU, not positive.
+        TypeError: a tensor is not of a floating-point dtype.
+
+    Example:
+        >>> logits, one = torch.tensor([0.0, 1.0]), torch.ones(1)
+        >>> lf.functional.canonical_log_prob(logits, one, one).exp()  # one term is softmax
+        tensor([0.2689, 0.7311])
+    """
     options = Options(loss="canonical", backend=backend)
     return row_map(SQUASH, input, (_stack_link((weights, rates), backend),), options, dim)

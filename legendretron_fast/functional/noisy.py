@@ -57,13 +57,30 @@ def noisy_label_loss(
     `table()` gives these four arguments. They take no gradient.
 
     Args:
-        sources: (C, K), with K up to 64: the classes that each label may come from, usually led by
-            the label itself. −1 is an empty slot.
-        rates: (C, K): the chance that class `sources[y, k]` gets the label y.
-        floor: a further chance that any class gets the label. One number, or one for each label.
-        plain: how much plain cross-entropy is added. One number, or one for each label.
+        input, target: as in `cross_entropy`, with integer labels only.
+        sources: integers (C, K), with K up to 64: the classes that each label may come from,
+            usually led by the label itself. −1 is an empty slot.
+        rates: (C, K), the chance that class `sources[y, k]` gets the label y.
+        floor: a further chance that any class gets the label. One number, or (C).
+        plain: how much plain cross-entropy is added. One number, or (C).
+        weight, ignore_index, reduction, z_loss, softcap, class_dim, backend: as in
+            `CrossEntropyLoss`.
 
-    The other arguments are those of `cross_entropy`. `target` holds integer labels.
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Raises:
+        ValueError: a part of the table has the wrong shape, requires a gradient or, on a CPU, is
+            out of range: `rates`, `floor` and `plain` are from 0 to 1.
+        TypeError: `target` or `sources` does not hold integers. The other errors are those of
+            `CrossEntropyLoss`.
+
+    Example:
+        >>> sources = torch.tensor([[0, 2], [1, 0], [2, 1]])  # its own class, or the one before
+        >>> rates = torch.tensor([0.6, 0.4]).expand(3, 2)
+        >>> logits, label = torch.tensor([[20.0, 0.0, 0.0]]), torch.tensor([1])
+        >>> lf.functional.noisy_label_loss(logits, label, sources, rates)  # −log 0.4
+        tensor(0.9163)
     """
     check_hard_labels(target)
     input, target, shape = as_rows(input, target, class_dim)

@@ -8,14 +8,43 @@ from ._rows import row_loss, row_map
 
 
 def entmax(input: Tensor, alpha: float = 1.5, *, dim: int = -1, backend: str = "auto") -> Tensor:
-    """Sparse probabilities along `dim`, for `alpha` from 1 (softmax) to 2 (sparsemax)."""
+    """Sparse probabilities along `dim`.
+
+    Args:
+        input: logits of any shape.
+        alpha: from 1 (softmax) to 2 (sparsemax).
+        dim: the dimension of the classes.
+        backend: as in `CrossEntropyLoss`.
+
+    Returns:
+        The probabilities, in the shape of `input`.
+
+    Raises:
+        ValueError: `alpha` is out of range, or `input` is a scalar.
+        TypeError: `input` is not a floating-point tensor.
+
+    Example:
+        >>> lf.functional.entmax(torch.tensor([1.0, 0.0, -2.0]))
+        tensor([0.8307, 0.1693, 0.0000])
+    """
     return row_map(
         SQUASH, input, (None,), Options(loss="entmax", backend=backend, alpha=alpha), dim
     )
 
 
 def sparsemax(input: Tensor, *, dim: int = -1, backend: str = "auto") -> Tensor:
-    """The nearest probability vector along `dim`."""
+    """The nearest probability vector along `dim`.
+
+    Args:
+        input, dim, backend: as in `entmax`, whose errors it raises.
+
+    Returns:
+        The probabilities, in the shape of `input`.
+
+    Example:
+        >>> lf.functional.sparsemax(torch.tensor([1.0, 0.5, -2.0]))
+        tensor([0.7500, 0.2500, 0.0000])
+    """
     return entmax(input, 2.0, dim=dim, backend=backend)
 
 
@@ -32,7 +61,20 @@ def entmax_loss(
     class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
-    """⟨z, p − y⟩ + H(p) − H(y), with p = entmax(z) and the Tsallis entropy H."""
+    """⟨z, p − y⟩ + H(p) − H(y), with p = entmax(z) and the Tsallis entropy H.
+
+    Args:
+        input, target: as in `cross_entropy`.
+        alpha, weight, ignore_index, reduction, label_smoothing, softcap, class_dim, backend: as in
+            `EntmaxLoss`, whose errors it raises.
+
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Example:
+        >>> lf.functional.entmax_loss(torch.tensor([[1.0, 1.0, -2.0]]), torch.tensor([0]))
+        tensor(0.3905)
+    """
     options = Options(
         loss="entmax",
         reduction=reduction,
@@ -57,7 +99,20 @@ def sparsemax_loss(
     class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
-    """`entmax_loss` at `alpha=2`."""
+    """`entmax_loss` at `alpha=2`.
+
+    Args:
+        input, target: as in `cross_entropy`.
+        weight, ignore_index, reduction, label_smoothing, softcap, class_dim, backend: as in
+            `SparsemaxLoss`, whose errors it raises.
+
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Example:
+        >>> lf.functional.sparsemax_loss(torch.tensor([[1.0, 1.0, -2.0]]), torch.tensor([0]))
+        tensor(0.2500)
+    """
     options = Options(
         loss="entmax",
         reduction=reduction,

@@ -26,6 +26,23 @@ def patch(model: _Model, loss: MulticlassLoss) -> _Model:
         model: a transformers language model or classifier, or a PEFT model of one. Patch it
             before DDP, FSDP2 or `torch.compile` wraps it. A second patch replaces the first.
         loss: any multiclass loss of this package.
+
+    Returns:
+        `model`, whose inputs and outputs keep their shapes.
+
+    Raises:
+        TypeError: `model` is not such a model or takes no labels, or `loss` is not of this package.
+        ValueError: the model is for regression or many labels, or `loss` has another number of
+            classes, a `reduction` other than "mean", "softmax+" or sharded classes.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1))
+        >>> model = lf.huggingface.patch(model, lf.CanonicalLinkLoss(model.config.vocab_size))
+        >>> tokens = torch.randint(model.config.vocab_size, (2, 6))
+        >>> model(tokens, labels=tokens).loss.backward()
+        >>> model(tokens).logits.shape
+        torch.Size([2, 6, 50257])
     """
     inner = _checks.transformers_model(model)
     _checks.check_loss(inner, loss)
@@ -46,10 +63,28 @@ def patch(model: _Model, loss: MulticlassLoss) -> _Model:
 
 
 def restore(model: _Model, folder: str | os.PathLike[str]) -> _Model:
-    """Patch a model that was loaded from `folder` with the loss saved there, and return it.
+    """Patch a model that was loaded from `folder` with the loss saved there.
 
-    `folder` is what `save_pretrained` wrote for a patched model or its PEFT adapter, or a
-    checkpoint of `Trainer`. To restore a loss of a class of your own, first `patch` with one.
+    Args:
+        model: as in `patch`. To restore a loss of a class of your own, first `patch` with one.
+        folder: what `save_pretrained` wrote for a patched model or its PEFT adapter, or a
+            checkpoint of `Trainer`.
+
+    Returns:
+        `model`.
+
+    Raises:
+        FileNotFoundError: `folder` is no folder, or holds no safetensors weights.
+        ValueError: the weights hold no loss, a damaged one, or one of a later release. The other
+            errors are those of `patch`.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1))
+        >>> lf.huggingface.patch(model, lf.EntmaxLoss(1.25)).save_pretrained("tuned")
+        >>> model = lf.huggingface.restore(GPT2LMHeadModel.from_pretrained("tuned"), "tuned")
+        >>> model.legendretron.loss
+        EntmaxLoss(alpha=1.25)
     """
     holder = getattr(_checks.transformers_model(model), NAME, None)
     return patch(model, _stored.read(folder, None if holder is None else holder.loss))
@@ -60,6 +95,24 @@ def parameter_groups(model: nn.Module, loss_lr: float) -> list[dict[str, Any]]:
 
     As in `Trainer`, the optimiser's weight decay reaches the model's matrices, and not its biases
     and norms. Nor does it reach the loss.
+
+    Args:
+        model: a patched model, or a module that holds one.
+        loss_lr: the loss's learning rate.
+
+    Returns:
+        Up to three groups, which are the matrices, the model's other parameters and the loss's.
+
+    Raises:
+        ValueError: the model is not patched, or `loss_lr` is negative or not finite.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1))
+        >>> model = lf.huggingface.patch(model, lf.CanonicalLinkLoss(model.config.vocab_size))
+        >>> optimizer = torch.optim.AdamW(lf.huggingface.parameter_groups(model, 0.01), lr=5e-5)
+        >>> [group["lr"] for group in optimizer.param_groups]
+        [5e-05, 5e-05, 0.01]
     """
     holders = [module for module in model.modules() if isinstance(module, Holder)]
     if not holders:

@@ -12,12 +12,11 @@ from ._checks import binary_batch, check_number, check_tensor, result_dtype
 class AUCMarginLoss(Versioned):
     """The AUC-M loss of Yuan, Yan, Sonka & Yang (2021). Train it with `PESG`.
 
-    Call it as `(scores, labels)`, each of shape (N,) or (N, 1), with labels of 0 or 1 in any
-    dtype. It is minimised over the model and the class centres `a` and `b`, but maximised over
+    It is minimised over the model and the class centres `a` and `b`, but maximised over
     `alpha` ≥ 0, so an ordinary optimiser diverges on it. With positive rate ρ, positive scores p
-    and negative scores q, its value at the saddle is
+    and negative scores q, its value at the saddle is::
 
-        ρ (1 - ρ) (var(p) + var(q) + relu(margin - mean(p) + mean(q)) ** 2).
+        ρ (1 - ρ) (var(p) + var(q) + relu(margin - mean(p) + mean(q)) ** 2)
 
     Args:
         margin: by how much the positives' mean should exceed the negatives'.
@@ -27,6 +26,23 @@ class AUCMarginLoss(Versioned):
             an empty batch always has.
         shardable: give each parameter the shape (1,) in place of (), as FSDP2's `fully_shard`
             demands. State dicts load into either form.
+        device, dtype: of the parameters.
+
+    Shape:
+        scores: (N) or (N, 1).
+        labels: (N) or (N, 1), each 0 or 1, in any dtype.
+        output: a scalar ().
+
+    Raises:
+        ValueError: `margin` is negative, `positive_rate` is not between 0 and 1, a shape does not
+            fit, or a label is neither 0 nor 1. On a GPU or under `torch.compile`, such a label
+            makes the loss NaN instead.
+        TypeError: `scores` is not a floating-point tensor.
+
+    Example:
+        >>> criterion = lf.AUCMarginLoss(positive_rate=0.5)
+        >>> criterion(torch.tensor([1.0, 0.0]), torch.tensor([1, 0])).item()
+        0.25
     """
 
     def __init__(
@@ -47,6 +63,7 @@ class AUCMarginLoss(Versioned):
         self._renewed()
 
     def reset_parameters(self) -> None:
+        """Set `a`, `b` and `alpha` to 0, as is needed after `to_empty`."""
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
         self._renewed()

@@ -20,9 +20,8 @@ _REDUCTIONS = ("mean", "sum", "none")
 class ComparisonLoss(Versioned):
     """The loss of support vector comparison machines (Venuto et al., 2017), with its threshold τ.
 
-    Call it as `(first, second, outcome)`: two tensors of scores and one of outcomes, all of one
-    shape. An outcome is 1 if `second` wins, −1 if `first` wins and 0 for a draw; the sign is the
-    paper's, and the opposite of `nn.MarginRankingLoss`'s. With d = second − first, a pair costs
+    An outcome is 1 if `second` wins, −1 if `first` wins and 0 for a draw; the sign is the paper's,
+    and the opposite of `nn.MarginRankingLoss`'s. With d = second − first, a pair costs::
 
         relu(1 + τ - outcome * d)              if it was decided,
         relu(1 - τ + d) + relu(1 - τ - d)      if it was drawn.
@@ -34,6 +33,25 @@ class ComparisonLoss(Versioned):
         threshold: τ at the start.
         shardable: give each parameter the shape (1,) in place of (), as FSDP2's `fully_shard`
             demands. State dicts load into either form.
+        reduction: "mean", "sum" or "none".
+        device, dtype: of the parameter.
+
+    Shape:
+        first, second, outcome: two tensors of scores and one of outcomes, all of one shape.
+        output: a scalar (), or that shape under `reduction="none"`.
+
+    Raises:
+        ValueError: `threshold` is not above 0, `reduction` is another, the shapes differ, or an
+            outcome is not −1, 0 or 1. On a GPU or under `torch.compile`, such an outcome makes the
+            loss NaN instead.
+        TypeError: the scores are not floating-point tensors.
+
+    Example:
+        >>> criterion = lf.ComparisonLoss(threshold=1.0)
+        >>> first, second = torch.zeros(3), torch.tensor([3.0, 0.5, -3.0])
+        >>> criterion(first, second, torch.tensor([1, 0, -1])).backward()
+        >>> criterion.predict(first, second), criterion.threshold.detach()
+        (tensor([ 1,  0, -1]), tensor(1.))
     """
 
     def __init__(
@@ -55,6 +73,7 @@ class ComparisonLoss(Versioned):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Put τ back to its start, as is needed after `to_empty`."""
         raw = self.raw_threshold
         nn.init.constant_(raw, self._start + math.log(-math.expm1(-self._start)))
         write_back(self, "raw_threshold", raw)
@@ -66,7 +85,7 @@ class ComparisonLoss(Versioned):
 
     @property
     def threshold(self) -> Tensor:
-        """τ. Scores divided by it are on a scale where a difference of 1 decides a pair."""
+        """τ, of shape (). Between scores divided by it, a difference of 1 decides a pair."""
         raw = self.raw_threshold.to(accumulator(self.raw_threshold.dtype)).squeeze()
         # The softplus alone underflows to 0, and by default turns linear too early for float64.
         return F.softplus(raw, threshold=40) + torch.finfo(raw.dtype).tiny
@@ -98,7 +117,14 @@ class ComparisonLoss(Versioned):
         return reduce(factor * losses, d.numel(), self.reduction).to(result_dtype(first, second))
 
     def predict(self, first: Tensor, second: Tensor) -> Tensor:
-        """The outcome as int64: the sign of `second - first` beyond the threshold, else 0."""
+        """The outcome: the sign of `second - first` beyond the threshold, and 0 within it.
+
+        Args:
+            first, second: as in a call of the module, whose errors it raises.
+
+        Returns:
+            int64, in the scores' shape.
+        """
         with torch.no_grad():
             d, tau = self._difference(first, second), self.threshold
             return (d > tau).long() - (d < -tau).long()

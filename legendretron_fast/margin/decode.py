@@ -29,6 +29,17 @@ def predict_or_abstain(input: Tensor, threshold: float = 0.5) -> Tensor:
     Args:
         input: scores of shape (C), (N, C) or (N, C, d1, ...).
         threshold: strictly between 0 and 1.
+
+    Returns:
+        int64, in the shape of `input` without its classes.
+
+    Raises:
+        ValueError: `threshold` is out of range, or `input` has no classes.
+        TypeError: `input` is not a floating-point tensor.
+
+    Example:
+        >>> lf.margin.predict_or_abstain(torch.tensor([[0.0, 2.0], [1.0, 1.2]]))
+        tensor([ 1, -1])
     """
     if not 0 < threshold < 1:
         raise ValueError(f"threshold must be above 0 and below 1, got {threshold}")
@@ -53,6 +64,14 @@ def predict_ordered_partition(input: Tensor) -> Tensor:
     Returns:
         Each class's bucket, as int64 in the shape of `input`. The best bucket is 0, and no number
         is skipped.
+
+    Raises:
+        ValueError: `input` has no classes.
+        TypeError: `input` is not a floating-point tensor.
+
+    Example:
+        >>> lf.margin.predict_ordered_partition(torch.tensor([1.2, 0.9, -0.3, 0.1]))
+        tensor([0, 0, 1, 1])
     """
     scores, dim = _scores(input)
     scores = scores.masked_fill(scores.isnan(), -torch.inf)
@@ -80,6 +99,20 @@ def ordered_partition_loss(
         buckets: integers of shape (C), (N, C) or (N, C, d1, ...), as `predict_ordered_partition`
             gives them. Lower is better, and only their order counts.
         target: integer labels, shaped as for `CrossEntropyLoss`.
+        ignore_index, reduction: as in `CrossEntropyLoss`.
+
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Raises:
+        TypeError: `buckets` or `target` does not hold integers.
+        ValueError: their shapes do not fit, or `reduction` is another.
+        IndexError: a label is out of range. On a GPU the loss is NaN instead.
+
+    Example:
+        >>> buckets = torch.tensor([[0, 0, 1], [0, 0, 1]])
+        >>> lf.margin.ordered_partition_loss(buckets, torch.tensor([0, 2]), reduction="none")
+        tensor([1., 4.])
     """
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     check_count("ignore_index", ignore_index, -(2**63), 2**63 - 1)

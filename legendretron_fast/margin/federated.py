@@ -39,9 +39,25 @@ class CODAPlus(PESG):
     client's parameters and count equally. Buffers, such as batch norm's statistics, stay local.
 
     Args:
+        params, lr, gamma, weight_decay: as in `PESG`.
         criterion: its `positive_rate` must be that of all clients together: the mean of their own.
         local_steps: steps in a round.
         process_group: the clients. None is all processes.
+
+    Raises:
+        RuntimeError: `torch.distributed` is not initialised.
+        ValueError: `local_steps` is below 1, `positive_rate` is None, or the clients disagree on
+            either, on `margin` or on the number of parameters. The other errors are `PESG`'s.
+
+    Example:
+        In each process, after `torch.distributed.init_process_group`:
+
+        >>> model, criterion = torch.nn.Linear(4, 1), lf.AUCMarginLoss(positive_rate=0.25)
+        >>> optimizer = lf.margin.CODAPlus(model.parameters(), criterion, local_steps=8)
+        >>> criterion(model(torch.randn(8, 4)), torch.arange(8) < 2).backward()
+        >>> optimizer.step()
+        >>> optimizer.end_round()
+        >>> optimizer.next_stage()
     """
 
     def __init__(
@@ -148,7 +164,20 @@ class CODASCA(CODAPlus):
     saves its own `state_dict()`.
 
     Args:
+        params, criterion, lr, local_steps, gamma, weight_decay, process_group: as in `CODAPlus`.
         global_lr: the multiple of the clients' mean move that a round applies.
+
+    Raises:
+        ValueError: `global_lr` is not above 0. The other errors are those of `CODAPlus`.
+
+    Example:
+        In each process, after `torch.distributed.init_process_group`:
+
+        >>> model, criterion = torch.nn.Linear(4, 1), lf.AUCMarginLoss(positive_rate=0.25)
+        >>> optimizer = lf.margin.CODASCA(model.parameters(), criterion, local_steps=8)
+        >>> criterion(model(torch.randn(8, 4)), torch.arange(8) < 2).backward()
+        >>> optimizer.step()
+        >>> optimizer.end_round()
     """
 
     def __init__(

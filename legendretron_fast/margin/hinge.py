@@ -20,7 +20,19 @@ def weston_watkins_loss(
     class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
-    """The functional form of `WestonWatkinsLoss`."""
+    """The functional form of `WestonWatkinsLoss`, whose errors it raises.
+
+    Args:
+        input, target, weight, ignore_index, reduction, softcap, class_dim, backend: as in
+            `WestonWatkinsLoss`.
+
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Example:
+        >>> lf.margin.weston_watkins_loss(torch.tensor([[1.0, 0.5, 1.5]]), torch.tensor([0]))
+        tensor(2.)
+    """
     options = Options(
         loss="weston_watkins",
         reduction=reduction,
@@ -42,7 +54,19 @@ def crammer_singer_loss(
     class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
-    """The functional form of `CrammerSingerLoss`."""
+    """The functional form of `CrammerSingerLoss`, whose errors it raises.
+
+    Args:
+        input, target, weight, ignore_index, reduction, softcap, class_dim, backend: as in
+            `CrammerSingerLoss`.
+
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Example:
+        >>> lf.margin.crammer_singer_loss(torch.tensor([[1.0, 0.5, 1.5]]), torch.tensor([0]))
+        tensor(1.5000)
+    """
     options = Options(
         loss="crammer_singer",
         reduction=reduction,
@@ -64,7 +88,19 @@ def lee_lin_wahba_loss(
     class_dim: int = 1,
     backend: str = "auto",
 ) -> Tensor:
-    """The functional form of `LeeLinWahbaLoss`."""
+    """The functional form of `LeeLinWahbaLoss`, whose errors it raises.
+
+    Args:
+        input, target, weight, ignore_index, reduction, softcap, class_dim, backend: as in
+            `LeeLinWahbaLoss`.
+
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Example:
+        >>> lf.margin.lee_lin_wahba_loss(torch.tensor([[1.0, 0.5, 1.5]]), torch.tensor([0]))
+        tensor(2.)
+    """
     options = Options(
         loss="lee_lin_wahba",
         reduction=reduction,
@@ -98,8 +134,21 @@ class _HingeLoss(MulticlassLoss):
 class WestonWatkinsLoss(_HingeLoss):
     """The sum of `relu(1 + s[j] - s[y])` over the classes j other than the label y.
 
-    Shapes and options are `CrossEntropyLoss`'s, with integer labels only. A score of −inf masks
-    its class. With C classes and no weights this is C times `F.multi_margin_loss`.
+    A score of −inf masks its class. With C classes and no weights this is C times
+    `F.multi_margin_loss`.
+
+    Args:
+        weight, ignore_index, reduction, softcap, class_dim, backend: as in `CrossEntropyLoss`.
+
+    Shape:
+        input, target, output: as in `CrossEntropyLoss`, with integer labels only.
+
+    Raises:
+        TypeError: `target` holds probabilities. The other errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> lf.WestonWatkinsLoss()(torch.tensor([[1.0, 0.5, 1.5]]), torch.tensor([0]))
+        tensor(2.)
     """
 
     _loss = "weston_watkins"
@@ -108,8 +157,20 @@ class WestonWatkinsLoss(_HingeLoss):
 class CrammerSingerLoss(_HingeLoss):
     """The largest `relu(1 + s[j] - s[y])` over the classes j other than the label y.
 
-    Shapes and options are `CrossEntropyLoss`'s, with integer labels only. A score of −inf masks
-    its class. Of several equal rivals, the first takes the gradient.
+    A score of −inf masks its class. Of several equal rivals, the first takes the gradient.
+
+    Args:
+        weight, ignore_index, reduction, softcap, class_dim, backend: as in `CrossEntropyLoss`.
+
+    Shape:
+        input, target, output: as in `CrossEntropyLoss`, with integer labels only.
+
+    Raises:
+        TypeError: `target` holds probabilities. The other errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> lf.CrammerSingerLoss()(torch.tensor([[1.0, 0.5, 1.5]]), torch.tensor([0]))
+        tensor(1.5000)
     """
 
     _loss = "crammer_singer"
@@ -118,8 +179,20 @@ class CrammerSingerLoss(_HingeLoss):
 class LeeLinWahbaLoss(_HingeLoss):
     """The sum of `relu(1 + s[j] - mean(s))` over the classes j other than the label y.
 
-    Shapes and options are `CrossEntropyLoss`'s, with integer labels only. A score of −inf masks
-    its class. It and any other of −9,000 or less stay out of the mean.
+    A score of −inf masks its class. It and any other of −9,000 or less stay out of the mean.
+
+    Args:
+        weight, ignore_index, reduction, softcap, class_dim, backend: as in `CrossEntropyLoss`.
+
+    Shape:
+        input, target, output: as in `CrossEntropyLoss`, with integer labels only.
+
+    Raises:
+        TypeError: `target` holds probabilities. The other errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> lf.LeeLinWahbaLoss()(torch.tensor([[1.0, 0.5, 1.5]]), torch.tensor([0]))
+        tensor(2.)
     """
 
     _loss = "lee_lin_wahba"

@@ -59,7 +59,18 @@ _SURROGATES: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
 def pairwise_auc_loss(
     scores: Tensor, labels: Tensor, *, margin: float = 1.0, surrogate: str = "squared_hinge"
 ) -> Tensor:
-    """The functional form of `PairwiseAUCLoss`."""
+    """The functional form of `PairwiseAUCLoss`, whose errors it raises.
+
+    Args:
+        scores, labels, margin, surrogate: as in `PairwiseAUCLoss`.
+
+    Returns:
+        A scalar ().
+
+    Example:
+        >>> lf.margin.pairwise_auc_loss(torch.tensor([1.0, 0.5]), torch.tensor([1, 0]))
+        tensor(0.2500)
+    """
     check_number("margin", margin, zero=True)
     check_choice("surrogate", surrogate, tuple(_SURROGATES))
     flat, positive, factor = binary_batch(scores, labels)
@@ -74,8 +85,7 @@ def pairwise_auc_loss(
 class PairwiseAUCLoss(nn.Module):
     """The mean of a surrogate over every pair of a positive's score p and a negative's score q.
 
-    Call it as `(scores, labels)`, each of shape (N,) or (N, 1), with labels of 0 or 1 in any
-    dtype. A batch that lacks a class has no pairs: its loss and its gradient are 0. After
+    A batch that lacks a class has no pairs: its loss and its gradient are 0. After
     Rust & Hocking (2023).
 
     Args:
@@ -83,6 +93,21 @@ class PairwiseAUCLoss(nn.Module):
         surrogate: "squared_hinge" is `relu(margin - p + q) ** 2`, and "cubed_hinge" has power 3
             (Yan et al., 2003), both in O(N log N) time. "square" is `(margin - p + q) ** 2`,
             in O(N).
+
+    Shape:
+        scores: (N) or (N, 1).
+        labels: (N) or (N, 1), each 0 or 1, in any dtype.
+        output: a scalar ().
+
+    Raises:
+        ValueError: `margin` is negative, `surrogate` is another, a shape does not fit, or a label
+            is neither 0 nor 1. On a GPU or under `torch.compile`, such a label makes the loss NaN
+            instead.
+        TypeError: `scores` is not a floating-point tensor.
+
+    Example:
+        >>> lf.PairwiseAUCLoss()(torch.tensor([1.0, 0.5, -1.0]), torch.tensor([1, 0, 0]))
+        tensor(0.1250)
     """
 
     def __init__(self, margin: float = 1.0, *, surrogate: str = "squared_hinge") -> None:

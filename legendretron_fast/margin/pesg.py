@@ -17,7 +17,7 @@ Group = dict[str, Any]
 class PESG(Optimizer):
     """Proximal epoch stochastic gradient (Yuan, Yan, Sonka & Yang, 2021), for `AUCMarginLoss`.
 
-    With v the model's parameters and the loss's `a` and `b`, a step is
+    With v the model's parameters and the loss's `a` and `b`, a step is::
 
         v     -= lr * (v.grad + gamma * (v - reference) + weight_decay * v)
         alpha  = relu(alpha + lr * alpha.grad)
@@ -26,10 +26,23 @@ class PESG(Optimizer):
     with any `torch.optim.lr_scheduler`.
 
     Args:
-        params: the model's parameters, or groups of them.
+        params: the model's parameters, of any shapes, or groups of them.
         criterion: the loss. Its parameters are added if `params` lacks them, and `alpha` always
             goes in a last group of its own, marked `dual=True`.
+        lr: the learning rate.
         gamma: the strength of the pull towards the reference.
+        weight_decay: the strength of the pull towards 0.
+
+    Raises:
+        TypeError: `criterion` is not an `AUCMarginLoss`.
+        ValueError: `lr`, `gamma` or `weight_decay` is negative or not finite.
+
+    Example:
+        >>> model, criterion = torch.nn.Linear(4, 1), lf.AUCMarginLoss(positive_rate=0.25)
+        >>> optimizer = lf.margin.PESG(model.parameters(), criterion, lr=0.1)
+        >>> criterion(model(torch.randn(8, 4)), torch.arange(8) < 2).backward()
+        >>> optimizer.step()
+        >>> optimizer.next_stage()
     """
 
     def __init__(

@@ -124,11 +124,20 @@ class MulticlassLoss(Loss, LoadsWhole):
         return head_loss(head, plan)[0]
 
     def predict(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """The most probable class, in the shape of a target.
+        """The most probable class: for a hinge, the one with the highest score.
 
-        `allowed`, here and in `prob` and `log_prob`, is a boolean mask that broadcasts to the
-        probabilities' shape. It rules out the classes where it is false, after the net has seen
-        all the logits.
+        Args:
+            input: logits (C), (N, C) or (N, C, d1, …), as the loss takes them.
+            allowed: a boolean mask that broadcasts to the probabilities' shape. It rules out the
+                classes where it is false, after a net has seen all the logits.
+
+        Returns:
+            int64, in the shape of `input` without its classes.
+
+        Raises:
+            TypeError: `input` is no tensor, or `allowed` is not boolean.
+            ValueError: `input` does not fit `num_classes`, or `allowed` does not broadcast or keeps
+                no class in a row. On a GPU or under `torch.compile`, such a row predicts −1.
         """
         with torch.no_grad():
             return best_class(self._scores(input), allowed, self.class_dim)

@@ -28,8 +28,31 @@ class CanonicalLinkLoss(LearnedLoss):
             p − y. Under it the link's parameters still take the likelihood's gradient, since
             minimising a Fenchel-Young loss over its own entropy collapses the entropy.
         z_loss: adds `z_loss * τ ** 2`.
+        weight, ignore_index, reduction, label_smoothing, softcap, class_dim, backend: as in
+            `CrossEntropyLoss`.
+        device, dtype: of the parameters and of `weight`.
 
-    The other arguments are those of `CrossEntropyLoss`.
+    Shape:
+        input, target, output: as in `CrossEntropyLoss`.
+
+    Raises:
+        ValueError: `num_classes` is not from 2 to 2²⁴, `terms` or `objective` is not as above, or
+            `input` has another number of classes. The other errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> criterion = lf.CanonicalLinkLoss(5)
+        >>> logits, labels = torch.randn(8, 5, requires_grad=True), torch.randint(5, (8,))
+        >>> criterion(logits, labels).backward()
+        >>> torch.allclose(criterion.prob(logits), criterion.log_prob(logits).exp())
+        True
+        >>> criterion.clean_prob(logits).shape, criterion.floor_share(logits).shape
+        (torch.Size([8, 5]), torch.Size([8]))
+        >>> weights, rates = criterion.link_terms()
+        >>> rates.detach()
+        tensor([0.0300, 0.3000, 1.0000])
+        >>> criterion.link_curve(torch.linspace(-10, 0, 50)).shape
+        torch.Size([50])
+        >>> carried = lf.CanonicalLinkLoss.from_link(criterion, 26, freeze=True)
     """
 
     def __init__(
@@ -70,9 +93,17 @@ class CanonicalLinkLoss(LearnedLoss):
         Args:
             source: a `CanonicalLinkLoss`, or a `LegendreTronLoss` with `squash="canonical"`, whose
                 net belongs to its classes and is left behind.
+            num_classes: of the new loss.
             freeze: whether the link stays as it is.
             options: the constructor's, apart from `terms`. `objective`, `device` and `dtype` are
                 by default the source's.
+
+        Returns:
+            The new loss.
+
+        Raises:
+            TypeError: `source` is neither of those classes.
+            ValueError: `source` has no canonical link, or `terms` is given and is not its own.
         """
         if not isinstance(source, LearnedLoss):
             raise TypeError(
@@ -91,6 +122,7 @@ class CanonicalLinkLoss(LearnedLoss):
         return loss.requires_grad_(not freeze)
 
     def reset_parameters(self) -> None:
+        """Put the link back to its start, as is needed after `to_empty`."""
         self._reset_link()
         self._renewed()
 
@@ -110,7 +142,7 @@ class CanonicalLinkLoss(LearnedLoss):
         return pipeline.net(self._scores(input), None, None, self._options())
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Log-probabilities, in the shape of `input`."""
+        """Log-probabilities, in the shape of `input`. It takes and raises what `predict` does."""
         scores = rule_out(self._scores(input), allowed, self.class_dim)
         return row_map(SQUASH, scores, (self.link,), self._options(), self._dim(input))
 
@@ -119,6 +151,8 @@ class CanonicalLinkLoss(LearnedLoss):
 
         `prob` describes the label, noise and all. This leaves out the slow terms, which hold the
         noise, and so is the softmax of the logits after the softcap.
+
+        It takes and raises what `predict` does.
         """
         z = rule_out(self._link_input(input), allowed, self.class_dim)
         return z.softmax(self._dim(z), dtype=with_result_dtype(self._options(), input).out_dtype)

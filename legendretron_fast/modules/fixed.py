@@ -12,7 +12,44 @@ from .base import MulticlassLoss
 
 
 class CrossEntropyLoss(MulticlassLoss):
-    """`nn.CrossEntropyLoss`, fused. See `functional.cross_entropy` for the extra arguments."""
+    """`nn.CrossEntropyLoss`, fused: its arguments and its values, and four more options.
+
+    Every multiclass loss of this package shares these options, shapes and errors. The options are
+    plain attributes, which may be changed between calls. A logit of −9,000 or less masks its class.
+
+    Args:
+        weight: a factor (C) on each class's loss. It takes no gradient.
+        size_average, reduce: torch's deprecated forms of `reduction`.
+        ignore_index: a label whose rows count for nothing.
+        reduction: "mean", "sum" or "none". With labels, the mean divides by their total `weight`.
+        label_smoothing: the share of each target, from 0 to 1, that is spread over all classes.
+        z_loss: adds `z_loss * logsumexp(logits) ** 2` to each row's loss, before class weights.
+        softcap: logits become `softcap * tanh(logits / softcap)` first, but for masks.
+        class_dim: the dimension of the classes, such as −1 for logits (batch, time, classes).
+        backend: "auto" goes by the device; "cpu", "triton" and "reference" run or raise.
+
+    Shape:
+        input: logits (C), (N, C) or (N, C, d1, …), in float32, bfloat16, float16 or float64.
+        target: integer labels (), (N) or (N, d1, …), or probabilities in the shape of `input`.
+        output: a scalar (), or the labels' shape under `reduction="none"`.
+
+    Raises:
+        ValueError: an option is out of range, a shape does not fit, the tensors are on several
+            devices, or `weight` requires a gradient.
+        TypeError: an argument has the wrong type or dtype.
+        IndexError: a label is out of range. On a GPU the loss is NaN instead.
+
+    Example:
+        >>> logits, labels = torch.randn(8, 5, requires_grad=True), torch.randint(5, (8,))
+        >>> criterion = lf.CrossEntropyLoss(label_smoothing=0.1)
+        >>> criterion(logits, labels).backward()
+        >>> criterion.predict(logits).shape
+        torch.Size([8])
+        >>> criterion.prob(torch.zeros(3), allowed=torch.tensor([True, False, True]))
+        tensor([0.5000, 0.0000, 0.5000])
+        >>> criterion.log_prob(torch.zeros(2))
+        tensor([-0.6931, -0.6931])
+    """
 
     def __init__(
         self,
@@ -39,18 +76,39 @@ class CrossEntropyLoss(MulticlassLoss):
         return self._options_of("softmax")
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Log-probabilities, in the shape of `input`."""
+        """Log-probabilities, in the shape of `input`. It takes and raises what `predict` does."""
         dim, options = self._dim(input), with_result_dtype(self._options(), input)
         z = rule_out(pipeline.net(input, None, None, options), allowed, dim)
         return z.log_softmax(dim, dtype=options.out_dtype)
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Probabilities, in the shape of `input`."""
+        """Probabilities, in the shape of `input`. It takes and raises what `predict` does."""
         return self.log_prob(input, allowed=allowed).exp()
 
 
 class EntmaxLoss(MulticlassLoss):
-    """The Fenchel-Young loss of entmax, whose probabilities are sparse for 1 < `alpha` ≤ 2."""
+    """The Fenchel-Young loss of entmax, whose probabilities are sparse for 1 < `alpha` ≤ 2.
+
+    Args:
+        alpha: from 1 (softmax) to 2 (sparsemax).
+        weight, ignore_index, reduction, label_smoothing, softcap, class_dim, backend: as in
+            `CrossEntropyLoss`.
+
+    Shape:
+        input, target, output: as in `CrossEntropyLoss`.
+
+    Raises:
+        ValueError: `alpha` is out of range. The other errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> criterion, logits = lf.EntmaxLoss(1.5), torch.tensor([[1.0, 1.0, -2.0]])
+        >>> criterion(logits, torch.tensor([0]))
+        tensor(0.3905)
+        >>> criterion.prob(logits)
+        tensor([[0.5000, 0.5000, 0.0000]])
+        >>> criterion.log_prob(logits)
+        tensor([[-0.6931, -0.6931,    -inf]])
+    """
 
     def __init__(
         self,
@@ -74,12 +132,15 @@ class EntmaxLoss(MulticlassLoss):
         return self._options_of("entmax", alpha=self.alpha)
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Probabilities, in the shape of `input`."""
+        """Probabilities, in the shape of `input`. It takes and raises what `predict` does."""
         dim = self._dim(input)
         return row_map(SQUASH, rule_out(input, allowed, dim), (None,), self._options(), dim)
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Log-probabilities: −inf, with no gradient, outside the support."""
+        """Log-probabilities, in the shape of `input`: −inf, with no gradient, outside the support.
+
+        It takes and raises what `predict` does.
+        """
         p = self.prob(input, allowed=allowed)
         return p.masked_fill(p == 0, 1.0).log().masked_fill(p == 0, float("-inf"))
 
@@ -88,7 +149,19 @@ class EntmaxLoss(MulticlassLoss):
 
 
 class SparsemaxLoss(EntmaxLoss):
-    """`EntmaxLoss(alpha=2)`."""
+    """`EntmaxLoss` at `alpha=2`, whose errors it raises.
+
+    Args:
+        weight, ignore_index, reduction, label_smoothing, softcap, class_dim, backend: as in
+            `CrossEntropyLoss`.
+
+    Shape:
+        input, target, output: as in `CrossEntropyLoss`.
+
+    Example:
+        >>> lf.SparsemaxLoss()(torch.tensor([[2.0, 0.5, 0.0]]), torch.tensor([0]))
+        tensor(0.)
+    """
 
     def __init__(
         self,

@@ -20,6 +20,23 @@ class GEVLoss(LoadsWhole):
         xi: the shape, from −4 up to but not including 1. Choose it by cross-validation.
         weight, pos_weight, reduction: as in `nn.BCEWithLogitsLoss`.
         backend: as in `CrossEntropyLoss`.
+
+    Shape:
+        input: scores of any shape.
+        target: floating-point labels from 0 to 1, in the shape of `input`.
+        output: a scalar (), or the shape of `input` under `reduction="none"`.
+
+    Raises:
+        ValueError: an option is out of range, a shape does not fit, or a weight requires a
+            gradient.
+        TypeError: a tensor, `target` included, is not of a floating-point dtype.
+
+    Example:
+        >>> criterion, scores = lf.GEVLoss(xi=0.5), torch.tensor([-3.0, 0.0, 2.0])
+        >>> criterion(scores, torch.tensor([0.0, 0.0, 1.0])).shape
+        torch.Size([])
+        >>> criterion.prob(scores), criterion.predict(scores)
+        (tensor([0.0000, 0.3679, 0.7788]), tensor([0, 0, 1]))
     """
 
     weight: Tensor | None
@@ -55,11 +72,24 @@ class GEVLoss(LoadsWhole):
         )
 
     def prob(self, input: Tensor) -> Tensor:
-        """The probability that each label is 1."""
+        """The probability that each label is 1.
+
+        Args:
+            input: scores of any shape.
+
+        Returns:
+            The probabilities, in the shape of `input`.
+
+        Raises:
+            TypeError: `input` is not a floating-point tensor.
+        """
         return gev_prob(input, self.xi)
 
     def predict(self, input: Tensor) -> Tensor:
-        """1 where that probability is above a half, and 0 elsewhere."""
+        """1 where that probability is above a half and 0 elsewhere, as int64 in `input`'s shape.
+
+        It takes and raises what `prob` does.
+        """
         with torch.no_grad():
             return (self.prob(input) > 0.5).long()
 

@@ -40,7 +40,14 @@ class LearnedLoss(MulticlassLoss, Versioned):
             draw.write_back(self, "link", link)
 
     def link_terms(self) -> tuple[Tensor, Tensor]:
-        """The canonical link's weights w and rates s. The last term is w = s = 1."""
+        """The canonical link's terms. The last is w = s = 1.
+
+        Returns:
+            The weights w (terms) and the rates s (terms).
+
+        Raises:
+            ValueError: the loss has no canonical link.
+        """
         return canonical.pinned_pairs(self._required_link(), self.num_classes)
 
     def _required_link(self) -> Tensor:
@@ -49,14 +56,33 @@ class LearnedLoss(MulticlassLoss, Versioned):
         return self.link
 
     def link_curve(self, t: Tensor) -> Tensor:
-        """φ(t): the probability of a class whose score is `t` above its row's normaliser."""
+        """φ(t): the probability of a class whose score is `t` above its row's normaliser.
+
+        Args:
+            t: a tensor of any shape.
+
+        Returns:
+            φ(t), in the shape of `t`.
+
+        Raises:
+            ValueError: the loss has no canonical link.
+        """
         w, s = self.link_terms()
         return (w * (s * t[..., None]).exp()).sum(-1)
 
     def floor_share(self, input: Tensor) -> Tensor:
-        """The share of each row's probability that the slow terms hold, shaped as a target.
+        """The share of each row's probability that the slow terms hold.
 
         These terms put a floor under every class. Under label noise the share nears the noise rate.
+
+        Args:
+            input: as in `predict`.
+
+        Returns:
+            The shares, in the shape of `input` without its classes.
+
+        Raises:
+            ValueError: the loss has no canonical link, or `input` does not fit `num_classes`.
         """
         link, z = self._required_link(), self._link_input(input)
         z = z.movedim(self._dim(z), -1).to(accumulator(z.dtype))
@@ -71,7 +97,7 @@ class LearnedLoss(MulticlassLoss, Versioned):
         raise NotImplementedError
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Probabilities, with the classes where `input` has them."""
+        """Probabilities, in the shape of `log_prob`'s. It takes and raises what `predict` does."""
         return self.log_prob(input, allowed=allowed).exp()
 
     def _identity(self) -> dict[str, int]:

@@ -38,8 +38,29 @@ class LegendreTronLoss(LearnedLoss):
             model, but undoes weight decay and cost a deep one accuracy; with it, decay the loss's
             parameters along with the model's. None is true under `init="paper"` only.
         terms, objective: as in `CanonicalLinkLoss`, for `squash="canonical"`.
+        weight, ignore_index, reduction, label_smoothing, z_loss, softcap, class_dim, backend: as in
+            `CrossEntropyLoss`.
+        device, dtype: of the parameters and of `weight`.
 
-    The other arguments are those of `CrossEntropyLoss`.
+    Shape:
+        input, target, output: as in `CrossEntropyLoss`. Under "softmax+", `input` has C − 1 logits,
+            and a probability target still has C entries.
+
+    Raises:
+        ValueError: `num_classes` is not from 2 to 2²⁴, a size or a name is not as above, `terms` or
+            `objective` is changed without the canonical squash, or `input` has another number of
+            logits. The other errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> model, criterion = torch.nn.Linear(16, 5), lf.LegendreTronLoss(5)
+        >>> optimizer = torch.optim.AdamW([*model.parameters(), *criterion.parameters()])
+        >>> x, y = torch.randn(8, 16), torch.randint(5, (8,))
+        >>> criterion(model(x), y).backward()
+        >>> optimizer.step()
+        >>> torch.equal(criterion.predict(model(x)), criterion.net(model(x)).argmax(1))
+        True
+        >>> criterion.log_prob(model(x)).shape
+        torch.Size([8, 5])
     """
 
     def __init__(
@@ -89,10 +110,24 @@ class LegendreTronLoss(LearnedLoss):
     def from_paper_state_dict(
         cls, state: Mapping[str, Tensor], **options: Any
     ) -> "LegendreTronLoss":
-        """The loss of a link trained with the authors' code, in the state's dtype.
+        """The loss of a link trained with the authors' code.
 
-        It takes C − 1 logits. `options` are the constructor's, apart from those that the state
-        settles: the sizes, `squash` and `init`.
+        Args:
+            state: the link's state dict, with keys such as "cpflows.0.icnn.Wzs.0.weight", whose
+                shape is (width, C − 1).
+            options: the constructor's, apart from those that the state settles: the sizes, `squash`
+                and `init`.
+
+        Returns:
+            A loss in the state's dtype, which takes C − 1 logits.
+
+        Raises:
+            ValueError: an entry is missing or has the wrong shape.
+
+        Example:
+            >>> criterion = lf.LegendreTronLoss.from_paper_state_dict(torch.load("link.pt"))
+            >>> criterion.squash
+            'softmax+'
         """
         squash = options.pop("squash", "softmax+")
         check_choice("the squash of the authors' link", squash, ("softmax+",))
@@ -108,6 +143,7 @@ class LegendreTronLoss(LearnedLoss):
         return loss
 
     def reset_parameters(self) -> None:
+        """Draw the parameters again as `init` says, as is needed after `to_empty`."""
         self._pending = paper.IF_UNTOUCHED if self.init == "paper" else paper.DONE
         rows, scalars = self.rows, self.scalars
         if self._pending:
@@ -163,11 +199,24 @@ class LegendreTronLoss(LearnedLoss):
         return torch.cat([z, torch.zeros_like(z.narrow(dim, 0, 1))], dim)
 
     def net(self, input: Tensor) -> Tensor:
-        """z: the logits after the softcap and the monotone net."""
+        """The logits after the softcap and the monotone net.
+
+        Args:
+            input: as in `predict`.
+
+        Returns:
+            z, in the shape of `input`.
+
+        Raises:
+            ValueError: `input` has another number of logits than the net.
+        """
         return row_map(NET, input, (self.rows, self.scalars), self._options(), self._dim(input))
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Log-probabilities of all C classes, which lie where `input` has its classes."""
+        """Log-probabilities, in the shape of `input` but with all C classes under "softmax+".
+
+        It takes and raises what `predict` does.
+        """
         z = rule_out(self._scores(input), allowed, self.class_dim)
         dtype = with_result_dtype(self._options(), input).out_dtype or input.dtype
         if self.link is None:

@@ -29,8 +29,7 @@ class TopK(NamedTuple):
 class LinearLoss(Restores):
     """`loss(F.linear(features, weight, bias), target)`, without ever holding all the logits.
 
-    The classes are the last dimension, as `nn.Linear` leaves them: `features` is (..., D), `weight`
-    (C, D), and `target` is labels (...) or probabilities (..., C). Under "mean" and "sum" the
+    The classes are the last dimension, as `nn.Linear` leaves them. Under "mean" and "sum" the
     forward pass computes the gradients as well, so evaluate under `torch.no_grad()`.
 
     Args:
@@ -38,6 +37,27 @@ class LinearLoss(Restores):
         chunk_rows: rows whose logits exist at one time. By default they and their gradient take
             about 100 MiB on a CPU, and up to 1 GiB or the weight's size on a GPU. More rows make
             the matrix products more efficient.
+
+    Shape:
+        features: (…, D).
+        weight: (C, D), or (C − 1, D) under "softmax+".
+        target: integer labels (…), or probabilities (…, C).
+        bias: None, or (C): one entry for each row of `weight`.
+        output: a scalar (), or (…) under `reduction="none"`.
+
+    Raises:
+        TypeError: `loss` is not one of this package's, or `features`, `weight` and `bias` differ in
+            dtype outside autocast.
+        ValueError: `chunk_rows` is below 1, or a shape does not fit. The other errors are `loss`'s.
+
+    Example:
+        >>> output, head = torch.nn.Linear(16, 1000), lf.LinearLoss(lf.CrossEntropyLoss())
+        >>> features, labels = torch.randn(4, 32, 16), torch.randint(1000, (4, 32))
+        >>> head(features, output.weight, labels, output.bias).backward()
+        >>> head.topk(features, output.weight, 5, output.bias).indices.shape
+        torch.Size([4, 32, 5])
+        >>> head.predict(features, output.weight, output.bias).shape
+        torch.Size([4, 32])
     """
 
     def __init__(self, loss: MulticlassLoss, *, chunk_rows: int | None = None) -> None:
@@ -84,11 +104,22 @@ class LinearLoss(Restores):
         *,
         allowed: Tensor | None = None,
     ) -> TopK:
-        """The k most probable classes and their log-probabilities, each (..., k), best first.
+        """The k most probable classes, best first.
 
-        A hinge loss has no probabilities and gives its scores. The values take no gradient.
-        `allowed` is a boolean mask that broadcasts to (..., C), and rules out the classes where it
-        is false after the net. Those come last, with a value of −inf.
+        Args:
+            features, weight, bias: as in a call of the module.
+            k: from 1 to C.
+            allowed: a boolean mask that broadcasts to (…, C), and rules out the classes where it is
+                false after the net. Those come last, with a value of −inf.
+
+        Returns:
+            A named tuple of `values` (…, k) and `indices` (…, k). The values are log-probabilities,
+            or a hinge's scores, and take no gradient.
+
+        Raises:
+            ValueError: `k` is out of range, a shape does not fit, or `allowed` keeps no class in a
+                row on a CPU.
+            TypeError: `k` is no integer, or `allowed` is not boolean.
         """
         if k is None:
             raise TypeError("k must be an integer, got None")
@@ -117,7 +148,14 @@ class LinearLoss(Restores):
         *,
         allowed: Tensor | None = None,
     ) -> Tensor:
-        """The most probable class, in the shape of a target."""
+        """The most probable class.
+
+        Args:
+            features, weight, bias, allowed: as in `topk`, whose errors it raises.
+
+        Returns:
+            int64 (…), as labels are shaped.
+        """
         return self.topk(features, weight, 1, bias, allowed=allowed).indices[..., 0]
 
     # `distributed.shard_classes` gives a loss the methods that these look for.

@@ -50,7 +50,20 @@ def _log_phi(t: Tensor, w: Tensor, s: Tensor) -> Tensor:
 
 
 def canonical_log_prob(input: Tensor, weights: Tensor, rates: Tensor) -> Tensor:
-    """log p for logits (..., C) under the link with w = `weights` and s = `rates`."""
+    """The twin of `functional.canonical_log_prob`. It checks nothing.
+
+    Args:
+        input: logits (…, C).
+        weights, rates: the link's positive w and s, each (terms).
+
+    Returns:
+        Log-probabilities (…, C).
+
+    Example:
+        >>> one = torch.ones(1)
+        >>> lf.reference.canonical_log_prob(torch.tensor([0.0, 1.0]), one, one).exp()
+        tensor([0.2689, 0.7311])
+    """
     t, _, _ = _solve(input, weights, rates)
     return _log_phi(t, weights, rates).masked_fill(input == -torch.inf, -torch.inf)
 

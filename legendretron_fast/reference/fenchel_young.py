@@ -15,13 +15,25 @@ from .targets import read_labels, reduce, spoil, target_mass
 class FenchelYoungLoss(nn.Module):
     """⟨z, p − y⟩ + H(p) − H(y), with p = prediction(z). Its gradient in z is p − y.
 
-    `prediction` maps logits (N, C) to the probabilities that maximise ⟨z, p⟩ + H(p), and `entropy`
-    maps probabilities (N, C) to H (N,). The gradient needs neither to be differentiable. Higher
-    derivatives differentiate `prediction`, and a probability target's gradient `entropy`.
+    The gradient needs neither function to be differentiable. Higher derivatives differentiate
+    `prediction`, and a probability target's gradient `entropy`.
 
-        FenchelYoungLoss(lambda z: z.softmax(-1), lambda p: torch.special.entr(p).sum(-1))
+    Args:
+        prediction: maps logits (N, C) to the probabilities that maximise ⟨z, p⟩ + H(p).
+        entropy: maps probabilities (N, C) to H (N).
+        weight, ignore_index, reduction, label_smoothing: as in `CrossEntropyLoss`, whose errors it
+            raises.
 
-    Shapes and the other arguments are as in `nn.CrossEntropyLoss`.
+    Shape:
+        input, target, output: as in `CrossEntropyLoss`, with the classes in dimension 1.
+
+    Example:
+        >>> criterion = lf.reference.FenchelYoungLoss(
+        ...     prediction=lambda z: z.softmax(-1), entropy=lambda p: torch.special.entr(p).sum(-1)
+        ... )
+        >>> logits = torch.tensor([[0.0, 1.0]])
+        >>> criterion(logits, torch.tensor([1])), criterion.prob(logits), criterion.predict(logits)
+        (tensor(0.3133), tensor([[0.2689, 0.7311]]), tensor([1]))
     """
 
     weight: Tensor | None
@@ -77,10 +89,18 @@ class FenchelYoungLoss(nn.Module):
         return (z * (fixed - y)).sum(-1) + self.entropy(fixed) - self.entropy(y) + curvature
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """The prediction map, over the class dimension, with −inf for the classes not `allowed`."""
+        """The prediction map over the class dimension.
+
+        Args:
+            input, allowed: as in `CrossEntropyLoss.predict`, whose errors it raises. The map is
+                given −inf for the classes that are not allowed.
+
+        Returns:
+            Probabilities, in the shape of `input`.
+        """
         z, _, shape = as_rows(rule_out(input, allowed), None)
         return self.prediction(z).reshape(*shape, -1).movedim(-1, min(1, len(shape)))
 
     def predict(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """The most probable class."""
+        """The most probable class, in the shape of labels. It takes and raises what `prob` does."""
         return best_class(self.prob(input, allowed=allowed), allowed)

@@ -94,7 +94,21 @@ def gev_loss(
     pos_weight: Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """Ω*(s) + Ω(y) − s y, the twin of `functional.gev_loss`."""
+    """Ω*(s) + Ω(y) − s y, the twin of `functional.gev_loss`.
+
+    Args:
+        input, target, xi, weight, pos_weight, reduction: as in `functional.gev_loss`.
+
+    Returns:
+        A scalar (), or the shape of `input` under `reduction="none"`.
+
+    Raises:
+        ValueError: `xi` is out of range, or `reduction` is another. The tensors are not checked.
+
+    Example:
+        >>> lf.reference.gev_loss(torch.zeros(2), torch.ones(2), 0.0)
+        tensor(0.7966)
+    """
     check_xi(xi)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     positive, negative = target if pos_weight is None else pos_weight * target, 1 - target
@@ -125,14 +139,41 @@ def _clip(s: Tensor, xi: float, u: float) -> Tensor:
 def gev_canonical_loss(
     input: Tensor, target: Tensor, xi: float, *, reduction: str = "mean"
 ) -> Tensor:
-    """Agarwal et al. (2014): `gev_loss` with the score clipped to the support, so flat outside."""
+    """Agarwal et al. (2014): `gev_loss` with the score clipped to the support, so flat outside.
+
+    Args:
+        input, target, xi, reduction: as in `gev_loss`, whose errors it raises.
+
+    Returns:
+        A scalar (), or the shape of `input` under `reduction="none"`.
+
+    Example:
+        >>> scores = torch.tensor([-5.0, -3.0])  # the support starts at −1 / xi
+        >>> lf.reference.gev_canonical_loss(scores, torch.ones(2), 0.5, reduction="none")
+        tensor([3.5449, 3.5449])
+    """
     return gev_loss(_clip(input, xi, 0.0), target, xi, reduction=reduction)
 
 
 def gev_likelihood_loss(
     input: Tensor, target: Tensor, xi: float, *, reduction: str = "mean"
 ) -> Tensor:
-    """The log loss through F (Wang & Dey, 2010), with u floored at 0.01. It is not convex."""
+    """The log loss through F (Wang & Dey, 2010), with u floored at 0.01. It is not convex.
+
+    Args:
+        input, target, reduction: as in `gev_loss`.
+        xi: any number.
+
+    Returns:
+        A scalar (), or the shape of `input` under `reduction="none"`.
+
+    Raises:
+        ValueError: `reduction` is another. The tensors are not checked.
+
+    Example:
+        >>> lf.reference.gev_likelihood_loss(torch.zeros(2), torch.ones(2), 0.5)  # −log(1 / e)
+        tensor(1.)
+    """
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     s = _clip(input, xi, _LIKELIHOOD_FLOOR)
     log_t = -s if abs(xi) < _GUMBEL else -torch.log1p(xi * s) / xi

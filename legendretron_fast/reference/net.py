@@ -59,7 +59,21 @@ def monotone_net(
     centered: bool = True,
     learn_scale: bool = True,
 ) -> Tensor:
-    """z for logits (..., K). A mask, of −9,000 or less, is read as 0 and comes out unchanged."""
+    """The twin of `functional.monotone_net`, in closed form. It checks nothing.
+
+    Args:
+        input: logits (…, K). A mask, of −9,000 or less, is read as 0 and comes out unchanged.
+        rows, scalars, width, centered, learn_scale: as in `functional.monotone_net`.
+
+    Returns:
+        z (…, K).
+
+    Example:
+        >>> net, logits = lf.LegendreTronLoss(5), torch.randn(8, 5)
+        >>> z = lf.reference.monotone_net(logits, net.rows, net.scalars, learn_scale=False)
+        >>> torch.allclose(z, net.net(logits), atol=1e-5)
+        True
+    """
     x = clear_masks(input)
     for block in blocks_of(rows, scalars, width, centered):
         x = block_map(x, *block, learn_scale)

@@ -79,7 +79,23 @@ def loss(
     link: Tensor | None,
     options: Options,
 ) -> Tensor:
-    """The twin of `autograd.FusedLoss.apply`, computed in the dtype of its arguments."""
+    """The twin of `autograd.FusedLoss.apply`, computed in the dtype of its arguments.
+
+    Args:
+        input, target, weight, rows, scalars, link, options: as in `autograd.FusedLoss`.
+
+    Returns:
+        A scalar (), or (N) under `reduction="none"`.
+
+    Raises:
+        ValueError: `options.loss` names no loss. Shapes and the other options are not checked.
+        IndexError: a label is out of range. On a GPU the loss is NaN instead.
+
+    Example:
+        >>> operands = torch.zeros(3, 2), torch.tensor([0, 1, 1]), None, None, None, None
+        >>> lf.reference.loss(*operands, lf.autograd.Options(loss="softmax"))
+        tensor(0.6931)
+    """
     check_choice("loss", options.loss, TRAITS)
     if target.is_floating_point():
         losses = _spread_losses(net(input, rows, scalars, options), target, weight, link, options)

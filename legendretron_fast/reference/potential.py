@@ -36,7 +36,22 @@ def potential_net(
     centered: bool = True,
     learn_scale: bool = True,
 ) -> Tensor:
-    """The same map as `monotone_net`. Training through it takes a double backward."""
+    """The map of `monotone_net` as the paper computes it, by autograd of a convex potential.
+
+    Training through it takes a double backward. It checks nothing.
+
+    Args:
+        input, rows, scalars, width, centered, learn_scale: as in `monotone_net`.
+
+    Returns:
+        z (…, K).
+
+    Example:
+        >>> net, logits = lf.LegendreTronLoss(5), torch.randn(8, 5)
+        >>> z = lf.reference.potential_net(logits, net.rows, net.scalars, learn_scale=False)
+        >>> torch.allclose(z, net.net(logits), atol=1e-5)
+        True
+    """
     with torch.enable_grad():
         x = clear_masks(input)
         if not x.requires_grad:

@@ -6,12 +6,34 @@ from torch import Tensor
 
 
 def softmax_plus(z: Tensor) -> Tensor:
-    """C probabilities from C − 1 logits: the last class's logit is fixed at 0."""
+    """The paper's squash: softmax with a last logit fixed at 0. It checks nothing.
+
+    Args:
+        z: logits (…, C − 1).
+
+    Returns:
+        Probabilities (…, C).
+
+    Example:
+        >>> lf.reference.softmax_plus(torch.tensor([1.0]))
+        tensor([0.7311, 0.2689])
+    """
     return F.pad(z, (0, 1)).softmax(-1)
 
 
 def log_softmax_plus(z: Tensor) -> Tensor:
-    """The logarithm of `softmax_plus`."""
+    """The logarithm of `softmax_plus`. It checks nothing.
+
+    Args:
+        z: logits (…, C − 1).
+
+    Returns:
+        Log-probabilities (…, C).
+
+    Example:
+        >>> lf.reference.log_softmax_plus(torch.zeros(1))
+        tensor([-0.6931, -0.6931])
+    """
     return F.pad(z, (0, 1)).log_softmax(-1)
 
 

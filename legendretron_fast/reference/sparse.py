@@ -39,7 +39,19 @@ def _solve(z: Tensor, eps: float) -> Tensor:
 
 
 def entmax(input: Tensor, alpha: float = 1.5) -> Tensor:
-    """Probabilities for logits (..., C): softmax at α = 1, sparsemax at α = 2."""
+    """The twin of `functional.entmax`. It checks nothing.
+
+    Args:
+        input: logits (…, C).
+        alpha: from 1 (softmax) to 2 (sparsemax).
+
+    Returns:
+        Probabilities (…, C).
+
+    Example:
+        >>> lf.reference.entmax(torch.tensor([1.0, 0.0, -2.0]))
+        tensor([0.8307, 0.1693, 0.0000])
+    """
     return _deformed_exp(_solve(input, alpha - 1), alpha - 1)
 
 

@@ -53,12 +53,41 @@ class NoisyLabelLoss(MulticlassLoss, Versioned):
     Args:
         num_classes: C.
         label_smoothing: must be 0.
-        sync: whether the ranks of `process_group`, or by default of the whole job, learn one table
-            from all their batches. As with `nn.SyncBatchNorm`, each must then make the same number
-            of training calls.
+        sync, process_group: whether the ranks of that group, or by default of the whole job, learn
+            one table from all their batches. As with `nn.SyncBatchNorm`, each must then make the
+            same number of training calls.
+        weight, ignore_index, reduction, z_loss, softcap, class_dim, backend: as in
+            `CrossEntropyLoss`.
+        device: of the table and of `weight`.
         dtype: of `weight`. The table is in integers, which no cast changes.
 
-    The other arguments are those of `CrossEntropyLoss`. Targets are integer labels.
+    Shape:
+        input, target, output: as in `CrossEntropyLoss`, with integer labels only.
+
+    Raises:
+        TypeError: `target` holds probabilities.
+        ValueError: `num_classes` is not from 2 to 2²⁴, `label_smoothing` is not 0, or `input` has
+            another number of classes. The other errors are those of `CrossEntropyLoss`.
+
+    Example:
+        >>> truth = torch.arange(300) % 3
+        >>> logits = (8.0 * torch.eye(3)[truth]).requires_grad_()  # a model that is right
+        >>> labels = truth.clone()
+        >>> labels[:90:3] = 1  # 30 of class 0's 100 rows get the label 1
+        >>> criterion = lf.NoisyLabelLoss(3)
+        >>> for _ in range(20):
+        ...     criterion(logits, labels).backward()
+        >>> round(criterion.noise_rate(), 1)
+        0.1
+        >>> (worst,) = criterion.confusions(1)
+        >>> worst.true_class, worst.given_label, round(worst.rate, 1)
+        (0, 1, 0.3)
+        >>> int((criterion.label_quality(logits, labels) < 0.5).sum())
+        30
+        >>> criterion.prob(logits).shape == criterion.log_prob(logits).shape == (300, 3)
+        True
+        >>> criterion.table().sources.shape
+        torch.Size([3, 16])
     """
 
     rivals: Tensor
@@ -153,20 +182,32 @@ class NoisyLabelLoss(MulticlassLoss, Versioned):
         return upkeep.look_up(self, table, input, target, dtype)
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Log-probabilities of the true class, in the shape of `input`."""
+        """Log-probabilities of the true class, in the shape of `input`.
+
+        It takes and raises what `predict` does.
+        """
         options = with_result_dtype(self._options(), self._scores(input))
         z = rule_out(pipeline.net(input, None, None, options), allowed, self.class_dim)
         return z.log_softmax(self._dim(input), dtype=options.out_dtype)
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Probabilities of the true class, in the shape of `input`."""
+        """Probabilities of the true class, in the shape of `input`.
+
+        It takes and raises what `predict` does.
+        """
         return self.log_prob(input, allowed=allowed).exp()
 
     @torch.no_grad()
     def label_quality(self, input: Tensor, target: Tensor) -> Tensor:
-        """The model's probability that the true class is the label, in the shape of `target`.
+        """The model's probability that the true class is the label.
 
         It is low where the label is probably wrong, and 1 in an ignored row. It teaches nothing.
+
+        Args:
+            input, target: as in a call of the module, whose errors it raises.
+
+        Returns:
+            The probabilities, in the shape of `target`.
         """
         check_hard_labels(target)
         dtype = accumulator(self._scores(input).dtype)
@@ -174,7 +215,11 @@ class NoisyLabelLoss(MulticlassLoss, Versioned):
         return row_loss(input, target, None, None, None, None, options, self.class_dim).neg().exp()
 
     def noise_rate(self) -> float:
-        """The estimated share of wrong labels in the recent batches. It is 0 before the first."""
+        """The estimated share of wrong labels in the recent batches.
+
+        Returns:
+            A number from 0 to 1. It is 0 before the first batch.
+        """
         own, stray, total = self._sums()
         # A label that is drawn at random is right now and then.
         return 1 - (own + stray / self.num_classes) / total if total else 0.0
@@ -184,9 +229,18 @@ class NoisyLabelLoss(MulticlassLoss, Versioned):
         return torch.stack([counts[:, 0].sum(), counts[:, STRAY].sum(), counts.sum()]).tolist()
 
     def confusions(self, k: int | None = None) -> list[Confusion]:
-        """(true class, given label, rate) for the table's pairs, or the first k, largest first.
+        """The table's pairs of a class and a wrong label, largest rate first.
 
-        The rate is the estimated share of the class's rows that get that label.
+        Args:
+            k: how many to give at most. None is all.
+
+        Returns:
+            Named tuples of `true_class`, `given_label` and `rate`, which is the estimated share of
+            the class's rows that get that label.
+
+        Raises:
+            ValueError: `k` is negative.
+            TypeError: `k` is no integer.
         """
         if k is not None:
             check_count("k", k, 0, 2**63 - 1)
@@ -202,7 +256,14 @@ class NoisyLabelLoss(MulticlassLoss, Versioned):
         return list(map(Confusion, *[column.tolist() for column in columns]))
 
     def table(self, dtype: torch.dtype = torch.float32) -> NoiseTable:
-        """A copy of the table, as in `noisy_label_loss(input, target, *criterion.table())`."""
+        """A copy of the table, as in `noisy_label_loss(input, target, *criterion.table())`.
+
+        Args:
+            dtype: float64 gives the rates in float64, and any other in float32. It checks nothing.
+
+        Returns:
+            A named tuple of `sources` (C, 16), `rates` (C, 16), `floor` (C) and `plain` (C).
+        """
         labels = torch.arange(self.num_classes, device=self.counts.device)
         sources, rates = noise_table.look_up(self._table(), labels, accumulator(dtype))
         return NoiseTable(sources, rates[:, :SLOTS], rates[:, SLOTS], rates[:, SLOTS + 1])
