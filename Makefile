@@ -9,7 +9,7 @@ THREADS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 EMULATE := -m pytest -q -n auto --maxprocesses 8 --dist worksteal --emulate 80 90
 OLDEST := build/oldest
 
-.PHONY: demo test test-emulated test-oldest lint bench sanitize test-install
+.PHONY: demo test test-emulated test-oldest lint docs bench sanitize test-install
 
 demo: .venv/core.stamp
 	$(BIN)/legendretron-fast demo
@@ -29,6 +29,12 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# From scratch, since Sphinx warns only about the pages that it reads.
+docs: .venv/dev.stamp
+	rm -rf build/docs
+	$(BIN)/python -m sphinx -W -q -c docs . build/docs
+	@echo "open build/docs/index.html"
 
 bench: .venv/dev.stamp
 	$(BIN)/pytest bench/cpu/test_speed.py

@@ -1,4 +1,4 @@
-"""The fused operations as `torch.autograd.Function`s.
+"""The fused operations, each as a `torch.autograd.Function`.
 
 They take logits of shape (N, K) and an `Options`. `legendretron_fast.functional` adds the other
 shapes, autocast and the `torch.func` transforms.

@@ -29,8 +29,8 @@ class AUCMarginLoss(Versioned):
         device, dtype: of the parameters.
 
     Shape:
-        scores: (N) or (N, 1).
-        labels: (N) or (N, 1), each 0 or 1, in any dtype.
+        scores: (N,) or (N, 1).
+        labels: (N,) or (N, 1), each 0 or 1, in any dtype.
         output: a scalar ().
 
     Raises:

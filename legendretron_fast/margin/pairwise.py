@@ -95,8 +95,8 @@ class PairwiseAUCLoss(nn.Module):
             in O(N).
 
     Shape:
-        scores: (N) or (N, 1).
-        labels: (N) or (N, 1), each 0 or 1, in any dtype.
+        scores: (N,) or (N, 1).
+        labels: (N,) or (N, 1), each 0 or 1, in any dtype.
         output: a scalar ().
 
     Raises:

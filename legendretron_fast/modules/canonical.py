@@ -22,7 +22,7 @@ class CanonicalLinkLoss(LearnedLoss):
     the logits. The slow terms learn a floor under every class, which absorbs label noise.
 
     Args:
-        num_classes: C.
+        num_classes: the number of classes, C.
         terms: terms in φ, from 1 (softmax) to 8.
         objective: "likelihood" is −log p_y. "fenchel_young" is convex in the logits, with gradient
             p − y. Under it the link's parameters still take the likelihood's gradient, since

@@ -26,7 +26,7 @@ class LegendreTronLoss(LearnedLoss):
     reorders classes, so the raw logits' argmax is not the model's answer.
 
     Args:
-        num_classes: C.
+        num_classes: the number of classes, C.
         blocks, width, depth: the net's size. `width` is even, and their product at most 128.
         squash: "softmax"; "softmax+", the paper's, which takes C − 1 logits; or "canonical", the
             learned link of `CanonicalLinkLoss`.

@@ -51,7 +51,7 @@ class NoisyLabelLoss(MulticlassLoss, Versioned):
     deploy.
 
     Args:
-        num_classes: C.
+        num_classes: the number of classes, C.
         label_smoothing: must be 0.
         sync, process_group: whether the ranks of that group, or by default of the whole job, learn
             one table from all their batches. As with `nn.SyncBatchNorm`, each must then make the
