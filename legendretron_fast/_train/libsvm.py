@@ -1,5 +1,6 @@
 """LIBSVM text: its rows, what is wrong with a line, and where its indices start."""
 
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +12,21 @@ from . import limits
 
 # Word processors and web pages put these in place of a minus sign, or leave them unseen.
 _TYPOGRAPHY = {0x2212: "-", 0x2013: "-", 0xFEFF: None, 0x200B: None}
+_ALONE = re.compile(r"([^,;|]*:[^,;|]*|[-+\d.eE]+)$")  # a line of one value, or of one label
+
+
+def _tokens(line: str) -> list[str]:
+    return (line if line.isascii() else line.translate(_TYPOGRAPHY)).partition("#")[0].split()
+
+
+def likeness(head: str) -> float:
+    """The share of a file's first lines that have the shape of LIBSVM's. Comments do not count."""
+    alike = [
+        all(":" in token for token in tokens[1:]) if tokens[1:] else bool(_ALONE.match(tokens[0]))
+        for tokens in map(_tokens, head.split("\n"))
+        if tokens
+    ]
+    return sum(alike) / len(alike) if alike else 1.0
 
 
 class Lines:
@@ -24,8 +40,7 @@ class Lines:
 
     def __iter__(self) -> Iterator[bytes]:
         for number, line in enumerate(self.text, 1):
-            line = line if line.isascii() else line.translate(_TYPOGRAPHY)
-            self.tokens = line.partition("#")[0].split()
+            self.tokens = _tokens(line)
             if self.tokens:
                 self.numbers.append(number)
                 self.labelled.append(":" not in self.tokens[0])

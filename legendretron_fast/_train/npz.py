@@ -97,7 +97,7 @@ def read(
         if header.dtype.hasobject:
             raise ObjectsError(
                 f"{name} holds Python objects, which numpy does not load with allow_pickle=False. "
-                f"Save it as {name}.astype(str) or {name}.astype(float)"
+                f"Save it as numpy.asarray({name}).astype({'float' if name == 'X' else 'str'})"
             )
         limits.check(f"{path}: {name}", header.entries, limits.ENTRIES, "entries")
         # A member's checksum is compared only once its last byte has been read.

@@ -1,4 +1,4 @@
-"""The lines of a text file, plain or compressed, within the limits. It knows no format."""
+"""The text of a file, plain or compressed, within the limits. It knows no format."""
 
 import bz2
 import gzip
@@ -8,12 +8,21 @@ import lzma
 import os
 import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from . import limits
 
-_BLOCK = 2**16  # below the limit on a line, so only a line that spans blocks can pass that
+_BLOCK = 2**16  # far below the limit on a line, so only a line that spans blocks can pass that
+_HEAD_LINES, _HEAD_LENGTH = 200, 2**22
+# A code page cannot be told from a few labels among numbers, so the user must name it. Bytes that
+# do not decode become this character, and do no harm in a comment or a dropped column.
+UNDECODED = "\ufffd"
+NAME_THE_ENCODING = (
+    'has bytes that are not UTF-8. Save the file as "CSV UTF-8", or name its encoding: on Western '
+    "Windows, Excel's plain CSV is --encoding cp1252"
+)
 
 
 class _Streams(io.RawIOBase):
@@ -55,17 +64,18 @@ def _decompressed(file: io.BufferedReader) -> Any:
     return file
 
 
-def _blocks(file: io.BufferedReader, path: str) -> Iterator[str]:
-    """The text in pieces, with every kind of line ending as a newline."""
+def _blocks(file: io.BufferedReader, path: str, encoding: str | None) -> Iterator[str]:
     try:
         data = _decompressed(file)
-        text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors="replace")
+        text = io.TextIOWrapper(data, encoding or json.detect_encoding(data.peek(4)), "replace")
         try:
             while block := text.read(_BLOCK):
                 yield block
         finally:
             if not text.closed:
                 text.detach()  # or it would close the file
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not in the encoding {encoding}: {error}") from error
     except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}") from error
 
@@ -95,8 +105,8 @@ def _within_limits(blocks: Iterator[str], path: str, stored: int | None) -> Iter
         yield block
 
 
-def lines(file: io.BufferedReader, path: str) -> Iterator[str]:
-    """Each line, without its ending.
+def blocks(file: io.BufferedReader, path: str, encoding: str | None = None) -> Iterator[str]:
+    """The text in pieces, with every kind of line ending as a newline.
 
     Parsing is slow and takes memory, so a first pass looks for damage and checks the limits. A
     pipe can be read only once, and is checked as it goes.
@@ -105,11 +115,26 @@ def lines(file: io.BufferedReader, path: str) -> Iterator[str]:
     if stat.S_ISREG(status.st_mode):
         stored, start = status.st_size, file.tell()
         limits.check(path, stored, limits.BYTES, "bytes")
-        for _ in _within_limits(_blocks(file, path), path, stored):
+        for _ in _within_limits(_blocks(file, path, encoding), path, stored):
             pass
         file.seek(start)
+    return _within_limits(_blocks(file, path, encoding), path, stored)
+
+
+def peek(blocks: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """The first whole lines, which show the format, and then all of the text."""
+    head = ""
+    for block in blocks:
+        head += block
+        if len(head) > _HEAD_LENGTH or head.count("\n") > _HEAD_LINES:
+            return head[: head.rfind("\n") + 1], chain([head], blocks)
+    return head, iter([head])
+
+
+def lines(blocks: Iterable[str]) -> Iterator[str]:
+    """Each line, without its ending."""
     pieces: list[str] = []
-    for block in _within_limits(_blocks(file, path), path, stored):
+    for block in blocks:
         *ended, rest = block.split("\n")
         if ended:
             ended[0], pieces = "".join([*pieces, ended[0]]), []

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .. import __version__
 from .._interrupts import INTERRUPTED
 from .._ops.extension import MissingKernelsError
-from . import bench, check, demo, predict, train
+from . import audit, bench, check, demo, predict, train
 
 _CLOSED_PIPE = 141  # what a shell reports of a program that SIGPIPE ended
 
@@ -19,7 +19,7 @@ def _run(argv: Sequence[str] | None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, train, predict, check, bench):
+    for command in (demo, train, predict, audit, check, bench):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:

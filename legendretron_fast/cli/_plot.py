@@ -1,5 +1,6 @@
-"""The figure of `train --plot`: the learning curve, a reliability diagram and the link."""
+"""The figures of `train --plot` and `audit --plot`."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ except ImportError as error:
 _FORMATS = ("png", "pdf", "svg")
 _LINK_ROWS, _LINK_POINTS = 256, 4000
 _SMALLEST_SHOWN = 1e-8
+_LABEL_LENGTH = 32
 
 
 def image_format(path: str) -> str:
@@ -38,6 +40,40 @@ def draw(path: str, model: Any, data: Any, part: str, accuracies: list[float]) -
     if panels == 3:
         _reliability(axes[1], model, data, part)
         _link(axes[2], model, data)
+    _save(figure, path)
+
+
+def draw_audit(path: str, found: Any, confusions: list[tuple[str, str, float]]) -> None:
+    """The labels' quality under the noise rate, and the `confusions` with their rates."""
+    figure = Figure(figsize=(12.6, 3.9), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    kept, bins = found.suggested == found.given, np.linspace(0, 1, 21)
+    parts = [found.quality[~kept], found.quality[kept]]
+    names = [f"another label suggested ({len(parts[0]):,})", f"label kept ({len(parts[1]):,})"]
+    left.hist(parts, list(bins), stacked=True, color=["C3", "C0"], label=names)
+    left.set(title=f"Estimated noise rate: {found.noise_rate:.1%}", ylabel="rows")
+    left.set(xlabel="quality: the probability that the given label is right")
+    left.legend(loc="upper center")
+
+    bars = right.barh(range(len(confusions)), [100 * rate for *_, rate in confusions], color="C3")
+    right.bar_label(bars, fmt="%.1f", padding=3)
+    pairs = [f"{_short(true)} → {_short(given)}" for true, given, _ in confusions]
+    right.set_yticks(range(len(pairs)), pairs, parse_math=False)  # a $ in a label is text
+    right.margins(x=0.12)
+    right.set(ylim=(max(len(pairs), 5) - 0.4, -0.6), xlabel="% of the true class's rows")
+    right.set(title="Confusions: true class → given label" if pairs else "No confusions found")
+    right.set_xlim(left=0)
+    with warnings.catch_warnings():  # such a character is drawn as a box
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        _save(figure, path)
+
+
+def _short(label: str) -> str:
+    half = _LABEL_LENGTH // 2
+    return label if len(label) <= _LABEL_LENGTH else f"{label[:half]}…{label[-half + 1 :]}"
+
+
+def _save(figure: Figure, path: str) -> None:
     with replacing(path) as file:
         figure.savefig(file, format=image_format(path), dpi=110)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._train import limits
 from . import _csv
-from ._datasets import add_first_index, describe, read_for_model, scores
+from ._datasets import FORMATS, add_file_flags, describe, naming_rows, read_for_model, scores
 
 
 def add_parser(commands: Any) -> None:
@@ -15,11 +15,11 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("predict", help=summary, description=summary, epilog=details)
     parser.set_defaults(run=run)
     parser.add_argument("model", help="from train --save")
-    parser.add_argument("file", help="LIBSVM text (plain, gz, bz2 or xz), or .npz with X")
+    parser.add_argument("file", help=FORMATS)
     parser.add_argument(
         "--probabilities", action="store_true", help="print CSV with a column for each class"
     )
-    add_first_index(parser.add_argument, "(default: as in the training file)")
+    add_file_flags(parser.add_argument_group("data").add_argument, for_model=True)
 
 
 def _print_labels(model: Any, X: Any) -> None:
@@ -42,20 +42,18 @@ def _print_probabilities(model: Any, X: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ..estimators import LegendreTronClassifier, _saved
-    from ..estimators._scores import ScoresError
 
-    model, trained_from = _saved.read(args.model, LegendreTronClassifier)
-    vars(model).pop("feature_names_in_", None)  # these files name no columns to check them against
+    model, layout = _saved.read(args.model, LegendreTronClassifier)
+    vars(model).pop("feature_names_in_", None)  # the reader finds the columns by name
     if args.probabilities and not hasattr(model, "predict_proba"):
         raise ValueError(f"--probabilities: the model's loss, {model.loss}, gives none")
-    given = args.first_index, "--first-index"
-    data = read_for_model(args.file, *given, model.n_features_in_, trained_from)
+    data = read_for_model(args, model.n_features_in_, layout)
     with limits.naming_memory_errors(f"apply {args.model} to {args.file}"):
-        try:
+        with naming_rows(args.file, data):
             (_print_probabilities if args.probabilities else _print_labels)(model, data.X)
-        except ScoresError as error:
-            raise ValueError(f"{args.file}: {error}") from error
-        if data.y is not None:
+        if data.y is not None and len((known := data.labelled(model.classes_)).rows):
+            some = f"{len(known.rows):,} of {len(data.rows):,}"
+            report = {"labelled rows": some} if len(known.rows) < len(data.rows) else {}
             print(end="", flush=True)
-            print(describe(scores(model, data)), file=sys.stderr)
+            print(describe(report | scores(model, known)), file=sys.stderr)
     return 0

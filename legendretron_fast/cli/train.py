@@ -4,17 +4,16 @@ import argparse
 import math
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._options import BACKENDS
 from .._train import limits
-from .._train.atomic import check_destination
 from .._train.loop import with_label_noise
 from .._train.named_losses import NAMES
-from ._datasets import add_first_index, describe, read_for_model, scores
+from . import _datasets
+from ._datasets import describe, naming_rows, scores
 from ._loss_flags import add_loss_option, loss_name
 
 # These flags go to the estimator under their own names.
@@ -35,16 +34,16 @@ def _share(text: str) -> float:
 
 
 def add_parser(commands: Any) -> None:
-    summary = "train a linear model and a loss on a LIBSVM or .npz file"
+    summary = "train a linear model and a loss on a data file"
     parser = commands.add_parser("train", help=summary, description=summary)
     parser.set_defaults(run=run)
-    parser.add_argument("file", help="LIBSVM text (plain, gz, bz2 or xz), or .npz with X and y")
+    parser.add_argument("file", help=_datasets.FORMATS)
 
     add = parser.add_argument_group("data").add_argument
+    _datasets.add_file_flags(add)
     add("--test", metavar="FILE", help="test on this file, and train on all of the other")
     add("--test-fraction", type=_share, metavar="F", help="rows to hold out (default: 0.2)")
     add("--label-noise", type=_share, default=0.0, metavar="F", help="training labels to corrupt")
-    add_first_index(add, "(default: 0 if that index occurs, else 1)")
     add("--test-first-index", type=int, choices=(0, 1), help="of --test (default: as in training)")
     add("--seed", type=int, default=0, help="of the split, the noise and the start (default: 0)")
 
@@ -77,38 +76,12 @@ def add_parser(commands: Any) -> None:
 
 
 def _check_arguments(args: argparse.Namespace) -> None:
-    """Refuse now what would otherwise fail, or destroy a file, after the training."""
     if args.test and args.test_fraction is not None:
         raise ValueError("give --test or --test-fraction, not both")
     if args.test_first_index is not None and not args.test:
         raise ValueError("--test-first-index goes with --test")
-    if not 0 <= args.seed < 2**32:
-        raise ValueError(f"--seed must be from 0 to 2**32 - 1, got {args.seed}")
-    taken = [Path(path).resolve() for path in (args.file, args.test) if path]
-    for flag, path in (("--save", args.save), ("--plot", args.plot)):
-        if path is not None:
-            check_destination(path)
-            if Path(path).resolve() in taken:
-                raise ValueError(f"{flag} would overwrite {path}, which this command also uses")
-            taken.append(Path(path).resolve())
-    if args.plot:
-        from ._plot import image_format
-
-        image_format(args.plot)
-
-
-def _check_labels(path: str, y: np.ndarray) -> None:
-    if y.dtype.kind == "f":
-        for row in np.flatnonzero(~np.isfinite(y) | (y != np.round(y)))[:1]:
-            raise ValueError(f"{path}: y[{row}] is {y[row]}, and must be a whole number")
-
-
-def _read_test(args: argparse.Namespace, data: Any) -> Any:
-    given = args.test_first_index, "--test-first-index"
-    test = read_for_model(args.test, *given, data.X.shape[1], data.first_index)
-    if test.y is None:
-        raise ValueError(f"{args.test} has no labels to test against")
-    return test
+    _datasets.check_seed(args.seed)
+    _datasets.check_outputs([args.file, args.test], {"--save": args.save, "--plot": args.plot})
 
 
 def _split(args: argparse.Namespace, data: Any, rng: np.random.Generator) -> tuple[Any, Any]:
@@ -117,15 +90,12 @@ def _split(args: argparse.Namespace, data: Any, rng: np.random.Generator) -> tup
     if held == len(data.y):
         raise ValueError(f"{args.file} has too few rows, {held}, to hold some out for testing")
     parts = np.split(rng.permutation(len(data.y)), [held])
-    test, train = (data._replace(X=data.X[rows], y=data.y[rows]) for rows in parts)
+    test, train = map(data.take, parts)
     return train, test if held else None
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..estimators import LegendreTronClassifier  # first, as it says which extra is missing
-
-    # isort: split
-    from .._train import files
+    from ..estimators import LegendreTronClassifier
 
     _check_arguments(args)
     model = LegendreTronClassifier(
@@ -137,11 +107,8 @@ def run(args: argparse.Namespace) -> int:
     )
     model._validate_params()
 
-    data = files.read(args.file, first_index=args.first_index)
-    if data.y is None:
-        raise ValueError(f"{args.file} has no labels to train on")
-    _check_labels(args.file, data.y)
-    test = _read_test(args, data) if args.test else None
+    data = _datasets.read_labelled(args, "train on")
+    test = _datasets.read_test(args, data) if args.test else None
     with limits.naming_memory_errors(f"train on {args.file}"):
         limits.check_model(args.file, data.X.shape[1], len(np.unique(data.y)))
         _train(args, model, data, test)
@@ -160,11 +127,13 @@ def _train(args: argparse.Namespace, model: Any, data: Any, test: Any) -> None:
     noise = f", label noise {args.label_noise:g}" if args.label_noise else ""
     print(f"{'training rows':<18} {len(labels):,} ({shape}{noise})", flush=True)
 
+    test = test and test.labelled(classes)
     shown = test or train
     accuracies: list[float] = []
 
     def monitor(done: int) -> None:
-        accuracies.append(model.score(shown.X, shown.y))
+        with naming_rows(args.test or args.file, shown):
+            accuracies.append((model.predict(shown.X) == shown.y).mean())
 
     start = time.perf_counter()
     try:
@@ -175,11 +144,12 @@ def _train(args: argparse.Namespace, model: Any, data: Any, test: Any) -> None:
         raise ValueError(f"cannot train with --loss {args.loss}: {error}") from error
     seconds = time.perf_counter() - start
     if args.save:
-        _saved.write(args.save, model, data.first_index)
+        _saved.write(args.save, model, data.layout)
 
     report = {"loss": args.loss, "training time": f"{seconds:.1f} s for {model.n_iter_} epochs"}
     if test is not None:
-        report |= {"test rows": f"{len(test.y):,}", **scores(model, test, "test ")}
+        with naming_rows(args.test or args.file, test):
+            report |= {"test rows": f"{len(test.y):,}", **scores(model, test, "test ")}
     print(describe(report))
     if args.plot:
         from ._plot import draw

@@ -5,7 +5,7 @@ try:
     import tqdm  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        f"the estimators and the train and predict commands need {error.name}: "
+        f"the estimators and the train, predict and audit commands need {error.name}: "
         'run pip install ".[train]" in a checkout'
     ) from error
 

@@ -9,9 +9,12 @@ import torch
 
 from .._train import limits, npz
 from .._train.atomic import replacing
+from .._train.data import Layout
 
-FORMAT, VERSION = "legendretron-fast classifier", 1
+FORMAT, VERSION = "legendretron-fast classifier", 2
 _LOSS = "loss."
+_NO_LAYOUT = Layout()
+_CHOSEN = {"weight_decay": (int, float), "scaling": (str,)}  # what the fit used, with their types
 
 
 def _plain(value: Any) -> Any:
@@ -19,12 +22,13 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else None
 
 
-def write(path: str | os.PathLike[str], model: Any, first_index: int | None = None) -> None:
-    """Save a fitted classifier, with the first feature index of its LIBSVM file if it had one."""
+def write(path: str | os.PathLike[str], model: Any, layout: Layout = _NO_LAYOUT) -> None:
+    """Save a fitted classifier, with the layout of the file that it was trained on."""
     parameters = model.get_params()
     if isinstance(model.class_weight, dict):  # JSON would turn the labels into strings
         parameters["class_weight"] = list(model.class_weight.items())
-    header = {"format": FORMAT, "version": VERSION, "first_index": first_index}
+    header = {"format": FORMAT, "version": VERSION, "first_index": layout.first_index}
+    header |= {"label": layout.label} | {key: getattr(model, key + "_", None) for key in _CHOSEN}
     classes = model.classes_
     arrays = {
         "header": np.array(json.dumps({**header, "parameters": parameters}, default=_plain)),
@@ -35,16 +39,16 @@ def write(path: str | os.PathLike[str], model: Any, first_index: int | None = No
         "validation_curve": np.array(model.validation_curve_),
         **{_LOSS + key: value.numpy() for key, value in model.loss_.state_dict().items()},
     }
-    if hasattr(model, "feature_names_in_"):
-        arrays["feature_names"] = model.feature_names_in_.astype(str)
+    if (names := getattr(model, "feature_names_in_", layout.names)) is not None:
+        arrays["feature_names"] = np.array(names, dtype=str)
     if arrays["classes"].dtype == object:
         raise ValueError(f"only numbers and strings can be saved as labels, got {classes[0]!r}")
     with replacing(path) as file:
         np.savez(file, **arrays)
 
 
-def read(path: str | os.PathLike[str], cls: type) -> tuple[Any, int | None]:
-    """The classifier, and the `first_index` that it was saved with."""
+def read(path: str | os.PathLike[str], cls: type) -> tuple[Any, Layout]:
+    """The classifier, and the layout that it was saved with."""
     with open(path, "rb") as file, limits.naming_memory_errors(f"read {path}"):
         try:
             arrays, _ = npz.read(file, str(path))
@@ -54,18 +58,20 @@ def read(path: str | os.PathLike[str], cls: type) -> tuple[Any, int | None]:
             header = json.loads(arrays["header"].item())
             if header["format"] != FORMAT:
                 raise ValueError(f"its format is {header['format']!r}")
+            if header["version"] == 1:
+                header |= dict.fromkeys(["label", *_CHOSEN], None) | {"version": 2}
             if header["version"] == VERSION:
-                if (first := header["first_index"]) not in (None, 0, 1):
-                    raise ValueError(f"its first_index is {first!r}")
+                _check_header(header)
                 _check_arrays(arrays)
                 model = _restore(cls, header["parameters"], arrays)
-                return model, None if first is None else int(first)
+                vars(model).update({k + "_": header[k] for k in _CHOSEN if header[k] is not None})
+                return model, _layout(header, arrays)
         except (ValueError, KeyError, TypeError, RuntimeError) as error:
             if limits.is_out_of_memory(error):
                 raise
             raise _damaged(path, error) from error
     raise ValueError(
-        f"{path} has format version {header['version']}, and this release reads version "
+        f"{path} has format version {header['version']}, and this release reads versions 1 to "
         f"{VERSION}: upgrade legendretron-fast"
     )
 
@@ -73,6 +79,23 @@ def read(path: str | os.PathLike[str], cls: type) -> tuple[Any, int | None]:
 def _damaged(path: str | os.PathLike[str], error: Exception) -> ValueError:
     cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
     return ValueError(f"{path} is not a saved model, or is damaged: {cause}")
+
+
+def _layout(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Layout:
+    first, names = header["first_index"], arrays.get("feature_names")
+    return Layout(
+        first_index=None if first is None else int(first),
+        label=header["label"],
+        names=None if names is None else names.astype(str).tolist(),
+    )
+
+
+def _check_header(header: dict[str, Any]) -> None:
+    if header["first_index"] not in (None, 0, 1):
+        raise ValueError(f"its first_index is {header['first_index']!r}")
+    for key, types in {"label": (str,), **_CHOSEN}.items():
+        if header[key] is not None and not isinstance(header[key], types):
+            raise ValueError(f"its {key} is {header[key]!r}")
 
 
 def _check_arrays(arrays: dict[str, np.ndarray]) -> None:

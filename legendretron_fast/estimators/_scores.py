@@ -6,7 +6,9 @@ import numpy as np
 
 
 class ScoresError(ValueError):
-    """A row's scores are not finite."""
+    """A row's scores are not finite. `row` is its index, if the features are at fault."""
+
+    row: int | None = None
 
 
 def linear_scores(X: Any, weights: np.ndarray, intercept: np.ndarray, start: int = 0) -> np.ndarray:
@@ -21,4 +23,8 @@ def linear_scores(X: Any, weights: np.ndarray, intercept: np.ndarray, start: int
     if not (np.isfinite(weights).all() and np.isfinite(intercept).all()):
         raise ScoresError("the model's coef_ or intercept_ holds NaN or infinity")
     row = start + np.isfinite(scores).all(1).argmin()
-    raise ScoresError(f"the scores of X[{row}] overflow: its features are too large for the model")
+    error = ScoresError(
+        f"the scores of X[{row}] overflow: its features are too large for the model"
+    )
+    error.row = int(row)
+    raise error

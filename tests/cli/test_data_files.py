@@ -11,6 +11,7 @@ import pytest
 from scipy import sparse
 
 from legendretron_fast._train import files
+from legendretron_fast._train.data import Layout
 
 CLEAN = "1 1:0.5 3:-2\n-1 2:1e-3\n7\n1 1:1 2:2 3:3\n"
 X = [[0.5, 0, -2], [0, 0.001, 0], [0, 0, 0], [1, 2, 3]]
@@ -122,25 +123,26 @@ def test_lines_may_span_the_blocks_that_are_read(read):
 
 @pytest.mark.parametrize("trained_from", [None, 0, 1])
 def test_rows_for_a_model_may_all_be_zero(read, trained_from):
-    data = read("1\n2\n", features=2, trained_from=trained_from)
+    data = read("1\n2\n", features=2, trained=Layout(trained_from))
     assert (data.X.tolist(), data.y.tolist()) == ([[0, 0], [0, 0]], [1, 2])
     with pytest.raises(ValueError, match="has no rows like"):
-        read("# nothing\n", features=2, trained_from=trained_from)
+        read("# nothing\n", features=2, trained=Layout(trained_from))
 
 
 def test_rows_for_a_model_take_its_width_and_first_index(read):
-    fewer = read("1 1:5\n", features=3, trained_from=1)
-    assert (fewer.X.tolist(), fewer.dropped) == ([[5, 0, 0]], 0)
-    more = read("1 2:5 4:6 9:7\n", features=3, trained_from=1)
-    assert (more.X.tolist(), more.dropped) == ([[0, 5, 0]], 2)
-    assert read("1 1:5\n", features=3, trained_from=0).X.tolist() == [[0, 5, 0]]
+    fewer = read("1 1:5\n", features=3, trained=Layout(1))
+    assert (fewer.X.tolist(), fewer.notes) == ([[5, 0, 0]], [])
+    more = read("1 2:5 4:6 9:7\n", features=3, trained=Layout(1))
+    assert more.X.tolist() == [[0, 5, 0]]
+    assert "has 2 values in features beyond the 3" in more.notes[0]
+    assert read("1 1:5\n", features=3, trained=Layout(0)).X.tolist() == [[0, 5, 0]]
 
 
 @pytest.mark.parametrize(
     ("content", "trained_from"), [(FROM_ZERO, 1), (CLEAN, 0), (CLEAN.replace("3:3", "3:3 8:1"), 0)]
 )
 def test_a_file_that_seems_shifted_needs_its_first_index(read, content, trained_from):
-    model = {"features": 3, "trained_from": trained_from}
+    model = {"features": 3, "trained": Layout(trained_from)}
     with pytest.raises(ValueError, match=r"line 1: .*--first-index"):
         read(content, **model)
     assert read(content, first_index=1 - trained_from, **model).X.tolist() == X
@@ -174,7 +176,10 @@ def test_npz(read):
         ({"X": Y, "y": Y}, "X must be numbers, rows × features"),
         ({"X": X, "y": Y[1:]}, r"y must have shape \(4,\)"),
         ({"X": [[1, np.nan, 2]]}, r"X\[0, 1\] is nan"),
-        ({"X": X, "y": np.array(Y, dtype=object)}, r"plain numbers or strings.* y.astype\(str\)"),
+        (
+            {"X": X, "y": np.array(Y, dtype=object)},
+            r"plain numbers or strings.* numpy.asarray\(y\).astype\(str\)",
+        ),
         ({"X": X, "y": np.array(Y, dtype=complex)}, "y must be whole numbers or strings"),
         ({"X": [[1, 2]]}, "has 2 features, but the model has 3"),
     ],

@@ -24,19 +24,8 @@ def write(path, labels=(-1, 2, 7), rows=200, **options):
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def command(command):
     write("data")
-
-    def command(*argv, status=0):
-        try:
-            result = cli.main(list(argv))
-        except SystemExit as stop:
-            result = stop.code
-        captured = capsys.readouterr()
-        assert result == status, captured.err
-        return captured
-
     return command
 
 
@@ -204,4 +193,4 @@ def test_a_row_that_overflows_is_named(command, monkeypatch, flags):
     save_with_labels([0, 1])
     np.savez("rows.npz", X=[[0, 1]] * 3 + [[1.7e308, -1.7e308]])
     err = command("predict", "model", "rows.npz", *flags, status=2).err
-    assert "rows.npz: the scores of X[3] overflow" in err
+    assert "rows.npz, X[3]: its features are too large" in err

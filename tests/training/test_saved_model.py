@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from legendretron_fast._train import named_losses
-from legendretron_fast.estimators import LegendreTronClassifier, WestonWatkinsSVC
+from legendretron_fast.estimators import LegendreTronClassifier, WestonWatkinsSVC, _saved
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "classifier-v1.npz"
+VERSION_2 = VERSION_1.with_name("classifier-v2.npz")
 X = np.random.default_rng(0).normal(size=(40, 3))
 
 
@@ -71,9 +72,22 @@ def test_version_1_still_predicts_what_it_did():
     assert model.classes_.tolist() == [0, 5, 10]
 
 
+def test_version_2_still_predicts_what_it_did():
+    model, layout = _saved.read(VERSION_2, LegendreTronClassifier)
+    assert (layout.label, layout.names) == ("kind", ["a", "b", "Größe"])
+    rows = pytest.importorskip("pandas").DataFrame([[2, 1.5, 0], [0, 0.5, 1]], columns=layout.names)
+    expected = [
+        [0.5058371256, 0.4628102537, 0.0313526208],
+        [0.2192359857, 0.3726418155, 0.4081221988],
+    ]
+    np.testing.assert_allclose(model.predict_proba(rows), expected, atol=1e-9)
+    assert model.classes_.tolist() == ["007", "NA", "café"]
+    assert model.loss_.noise_rate() == pytest.approx(0.1111927)
+
+
 def test_a_later_version_asks_for_an_upgrade(tmp_path):
-    with pytest.raises(ValueError, match=r"format version 2, .* upgrade"):
-        LegendreTronClassifier.load(edited(tmp_path, header={"version": 2}))
+    with pytest.raises(ValueError, match=r"format version 3, .* upgrade"):
+        LegendreTronClassifier.load(edited(tmp_path, header={"version": 3}))
 
 
 @pytest.mark.parametrize(

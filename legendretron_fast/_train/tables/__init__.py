@@ -1,0 +1,1 @@
+"""CSV and Parquet files: their named columns, as features and labels."""

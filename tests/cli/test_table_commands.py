@@ -1,0 +1,160 @@
+"""train, predict and audit on tables."""
+
+import csv
+import io
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from legendretron_fast.estimators import LegendreTronClassifier
+
+QUICK = "--epochs", "10", "--learning-rate", "0.1", "--weight-decay", "0.001"
+TRAIN = "train", "rows.csv", "--label", "kind", "--drop", "id", "--save", "model", *QUICK
+FEATURES = ["a", "b", "c"]
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def table(labels=("007", "NA", "1e3"), rows=90):
+    index = np.arange(rows) % 3
+    X = 8 * np.eye(3)[index] + np.random.default_rng(0).normal(size=(rows, 3))
+    frame = pd.DataFrame(X, columns=FEATURES).assign(kind=np.array(labels)[index])
+    return frame.assign(id=[f"r{row}" for row in range(rows)])
+
+
+@pytest.fixture
+def frame(command):
+    (frame := table()).to_csv("rows.csv", index=False)
+    return frame
+
+
+@pytest.mark.parametrize("labels", [("007", "NA", "1e3"), (10, 9, -1)])
+def test_every_format_gives_the_same_model(command, labels):
+    frame = table(labels).drop(columns="id")
+    frame.to_csv("plain", index=False)
+    frame.to_csv("german", sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n")
+    frame.to_parquet("parquet")
+    np.savez("arrays.npz", X=np.ascontiguousarray(frame[FEATURES]), y=np.array(list(frame.kind)))
+    command("train", "arrays.npz", "--save", "model", *QUICK)
+    expected = LegendreTronClassifier.load("model")
+    for name in "plain", "german", "parquet":
+        command("train", name, "--label", "Kind", "--save", "model", *QUICK)
+        model = LegendreTronClassifier.load("model")
+        assert model.classes_.tolist() == sorted(labels)
+        np.testing.assert_array_equal(model.coef_, expected.coef_)
+
+
+def test_predict_finds_the_features_and_the_label_by_name(command, frame):
+    command(*TRAIN)
+    frame.iloc[:, ::-1].rename(columns=str.upper).to_parquet("new")
+    out, err = command("predict", "model", "new")
+    assert out.split() == list(frame.kind) and re.search("accuracy +100.00%", err)
+    frame[["c", "a", "b"]].to_csv("new", sep="\t")
+    assert command("predict", "model", "new") == (out, "")
+    model = LegendreTronClassifier.load("model")
+    assert model.predict(frame[FEATURES]).tolist() == list(frame.kind)
+    model.save("again")
+    assert command("predict", "again", "rows.csv").out == out
+
+
+def test_predict_scores_the_rows_that_have_a_label(command, frame):
+    command(*TRAIN)
+    frame[:4].assign(truth=["007", "", "7", "007"]).drop(columns="kind").to_csv("new")
+    out, err = command("predict", "model", "new", "--label", "truth")
+    assert out.split() == ["007", "NA", "1e3", "007"]
+    assert re.search(r"labelled rows +3 of 4\naccuracy +66.67%", err)
+    assert re.search("unseen labels +1 ", err)
+
+
+@pytest.mark.parametrize(
+    ("trained", "tested"),
+    [((1, 2, 3), ("1.0", "2", "3")), (("1.0", "2.0", "3.0"), (1, 2, 3)), (("1", "2", "x"),) * 2],
+)
+def test_a_test_files_numbers_match_as_numbers_or_text(command, trained, tested):
+    table(trained).to_csv("rows.csv", index=False)
+    table(tested)[:2].iloc[:, ::-1].to_csv("test", index=False)
+    assert re.search("test accuracy +100.00%", command(*TRAIN, "--test", "test").out)
+
+
+def test_a_model_without_names_takes_the_columns_in_order(command, frame):
+    path = str(FIXTURES / "classifier-v1.npz")
+    frame.assign(d=1).to_csv("rows.csv", index=False)
+    argv = "predict", path, "rows.csv", "--drop", "id,kind"
+    assert "has 4 features, but the model has 3" in command(*argv, status=2).err
+    out, err = command(*argv, "--drop", "d")
+    expected = LegendreTronClassifier.load(path).predict(frame[FEATURES].to_numpy())
+    assert out.split() == list(map(str, expected)) and "taken in their order" in err
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("train rows.csv", "name its label column with --label. Its columns are 'a', 'b'"),
+        ("audit rows.csv", "name its label column with --label"),
+        ("audit rows.csv --label kind", "row 2, column 'id': 'r0' is not a finite number"),
+        ("audit rows.csv --label kind --encoding ansi", "must be such as cp1252"),
+        ("audit rows.csv --label kind --plot plot.txt", "--plot must end in .png"),
+        ("audit one --label kind", "two classes or more"),
+        ("audit book.xlsx --label kind", "Save the sheet as CSV"),
+        ("audit objects.npz", "Save it as numpy.asarray(y).astype(str)"),
+    ],
+)
+def test_a_mistake_gets_a_message(command, frame, argv, message):
+    Path("one").write_text("x,kind\n1,a\n2,a\n")
+    np.savez("objects.npz", X=frame[FEATURES], y=frame.kind.to_numpy())
+    with zipfile.ZipFile("book.xlsx", "w") as book:
+        book.writestr("xl/workbook.xml", "")
+    assert message in command(*argv.split(), status=2).err
+
+
+def test_audit_lists_the_wrong_labels_first(command):
+    frame = table(("=1+1", "b, $c$", "007"), rows=300)
+    wrong = np.arange(0, 90, 3)
+    frame.loc[wrong, "kind"] = "b, $c$"
+    Path("rows.csv").write_text("Title\n\n" + frame.to_csv(index=False, lineterminator="\n"))
+    out, err = command("audit", "rows.csv", "--label", "kind", "--drop", "id", "--plot", "p.svg")
+
+    header, *rows = csv.reader(io.StringIO(out))
+    assert header == ["row", "given_label", "suggested_label", "quality"]
+    numbers, quality = [int(row[0]) for row in rows], [float(row[3]) for row in rows]
+    assert sorted(numbers) == list(range(4, 304)) and sorted(numbers[:30]) == list(wrong + 4)
+    assert {tuple(row[1:3]) for row in rows[:30]} == {("b, $c$", "'=1+1")}
+    assert all(row[1] == row[2] for row in rows[30:])
+    assert quality == sorted(quality) and 0 <= quality[29] < 0.5 < quality[30] <= 1
+
+    assert float(re.search(r"noise rate +([\d.]+)%", err)[1]) == pytest.approx(10, abs=2)
+    rate, pair = re.search(r"([\d.]+)% +(.* -> .*)", err).groups()
+    assert (float(rate), pair) == (pytest.approx(30, abs=5), "=1+1 -> b, $c$")
+    assert "=1+1 → b, $c$" in Path("p.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("name", "first"), [("rows.npz", 1), ("rows.libsvm", 3)])
+def test_audit_numbers_the_rows_of_the_other_formats(command, name, first):
+    frame = table((1, 2, 3), rows=60)
+    frame.loc[7, "kind"] = 3
+    np.savez("rows.npz", X=frame[FEATURES], y=frame.kind)
+    lines = [f"{row.kind} 1:{row.a} 2:{row.b} 3:{row.c}\n" for row in frame.itertuples()]
+    Path("rows.libsvm").write_text("".join(["# a comment\n\n", *lines]))
+    assert command("audit", name).out.split()[1].startswith(f"{first + 7},3,2,")
+
+
+def test_only_a_table_needs_pyarrow(tmp_path):
+    (tmp_path / "rows").write_text("1 1:1\n")
+    (tmp_path / "rows.csv").write_text("x,kind\n1,a\n")
+    program = f"""import sys
+class Absent:
+    def find_spec(self, name, *_):
+        if name == "pyarrow":
+            raise ModuleNotFoundError(name=name)
+sys.meta_path.insert(0, Absent())
+from legendretron_fast.cli import main
+print([main(["predict", {str(FIXTURES / "classifier-v1.npz")!r}, name]) for name in sys.argv[1:]])
+"""
+    argv = sys.executable, "-c", program, tmp_path / "rows", tmp_path / "rows.csv"
+    result = subprocess.run(argv, capture_output=True, text=True, check=True)
+    assert result.stdout.endswith("[0, 2]\n") and "needs pyarrow: run pip install" in result.stderr
