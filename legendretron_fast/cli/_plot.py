@@ -10,6 +10,7 @@ import torch
 from .._train import named_losses
 from .._train.atomic import replacing
 from ..estimators._metrics import Outcomes
+from ._noise import Pair
 
 try:
     from matplotlib.figure import Figure
@@ -43,8 +44,8 @@ def draw(path: str, model: Any, data: Any, part: str, accuracies: list[float]) -
     _save(figure, path)
 
 
-def draw_audit(path: str, found: Any, confusions: list[tuple[str, str, float]]) -> None:
-    """The labels' quality under the noise rate, and the `confusions` with their rates."""
+def draw_audit(path: str, found: Any, pairs: list[Pair]) -> None:
+    """The labels' quality under the noise rate, and the confused pairs of classes."""
     figure = Figure(figsize=(12.6, 3.9), layout="constrained")
     left, right = figure.subplots(1, 2)
     kept, bins = found.suggested == found.given, np.linspace(0, 1, 21)
@@ -53,14 +54,16 @@ def draw_audit(path: str, found: Any, confusions: list[tuple[str, str, float]]) 
     left.hist(parts, list(bins), stacked=True, color=["C3", "C0"], label=names)
     left.set(title=f"Estimated noise rate: {found.noise_rate:.1%}", ylabel="rows")
     left.set(xlabel="quality: the probability that the given label is right")
+    left.margins(y=0.25)  # room for the legend
     left.legend(loc="upper center")
 
-    bars = right.barh(range(len(confusions)), [100 * rate for *_, rate in confusions], color="C3")
-    right.bar_label(bars, fmt="%.1f", padding=3)
-    pairs = [f"{_short(true)} → {_short(given)}" for true, given, _ in confusions]
-    right.set_yticks(range(len(pairs)), pairs, parse_math=False)  # a $ in a label is text
-    right.margins(x=0.12)
-    right.set(ylim=(max(len(pairs), 5) - 0.4, -0.6), xlabel="% of the true class's rows")
+    bars = right.barh(range(len(pairs)), [pair.rows for pair in pairs], color="C3")
+    right.bar_label(bars, [f"{pair.rate:.0%}" for pair in pairs], padding=3)
+    names = [f"{_short(pair.true)} → {_short(pair.given)}" for pair in pairs]
+    right.set_yticks(range(len(pairs)), names, parse_math=False)  # a $ in a label is text
+    right.margins(x=0.15)
+    right.locator_params(axis="x", integer=True)
+    right.set(ylim=(max(len(pairs), 5) - 0.4, -0.6), xlabel="rows, and share of the true class")
     right.set(title="Confusions: true class → given label" if pairs else "No confusions found")
     right.set_xlim(left=0)
     with warnings.catch_warnings():  # such a character is drawn as a box

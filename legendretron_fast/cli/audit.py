@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._train import limits
-from . import _csv, _datasets
-
-_CONFUSIONS_SHOWN = 10
+from . import _csv, _datasets, _noise
 
 
 def add_parser(commands: Any) -> None:
@@ -30,25 +28,18 @@ def add_parser(commands: Any) -> None:
 def _numbering(data: Any) -> str:
     if data.first_index is not None:
         return "as the file's lines"
+    # A CSV file's row 1 is its header, or above it.
     return "from 1" if data.rows[0] == 1 else "as a spreadsheet shows them"
 
 
-def _one_line(label: object) -> str:
-    text = str(label)
-    return text if text.isprintable() else repr(text)
-
-
-def _summary(found: Any, data: Any, confusions: list[tuple[str, str, float]]) -> str:
+def _summary(found: Any, data: Any, pairs: list[_noise.Pair]) -> str:
     rows, changed = len(found.given), np.count_nonzero(found.suggested != found.given)
     shape = f"{data.X.shape[1]:,} features, {len(found.classes):,} classes"
     report = {
         "rows": f"{rows:,} ({shape}), numbered {_numbering(data)}",
-        "noise rate": f"{found.noise_rate:.1%}, estimated",
         "suggested changes": f"{changed:,}",
-        "confusions": "true class -> given label, by share of the class" if confusions else "none",
     }
-    lines = [f"{rate:>8.1%}  {true} -> {given}" for true, given, rate in confusions]
-    return "\n".join([_datasets.describe(report), *lines])
+    return _datasets.describe(report | _noise.report(found.noise_rate, pairs))
 
 
 def _print_rows(found: Any, rows: np.ndarray) -> None:
@@ -68,17 +59,12 @@ def run(args: argparse.Namespace) -> int:
     with limits.naming_memory_errors(f"audit {args.file}"):
         limits.check_model(args.file, data.X.shape[1], len(np.unique(data.y)))
         found = audit(data.X, data.y, seed=args.seed, verbose=sys.stderr.isatty())
-    names, sizes = list(map(_one_line, found.classes)), np.bincount(found.suggested)
-    confusions = [
-        (names[true], names[given], rate)
-        for true, given, rate in found.confusions
-        if true < len(sizes) and rate * sizes[true] >= 0.5  # less than a row is no confusion
-    ][:_CONFUSIONS_SHOWN]
+    pairs = _noise.commonest(found.confusions, found.classes, found.suggested)
     # The rows come last, since `| head` ends the command among them.
-    print(_summary(found, data, confusions), file=sys.stderr)
+    print(_summary(found, data, pairs), file=sys.stderr)
     if args.plot:
         from ._plot import draw_audit
 
-        draw_audit(args.plot, found, confusions)
+        draw_audit(args.plot, found, pairs)
     _print_rows(found, data.rows)
     return 0

@@ -12,7 +12,7 @@ from .._options import BACKENDS
 from .._train import limits
 from .._train.loop import with_label_noise
 from .._train.named_losses import NAMES
-from . import _datasets
+from . import _datasets, _noise
 from ._datasets import describe, naming_rows, scores
 from ._loss_flags import add_loss_option, loss_name
 
@@ -150,6 +150,9 @@ def _train(args: argparse.Namespace, model: Any, data: Any, test: Any) -> None:
     if test is not None:
         with naming_rows(args.test or args.file, test):
             report |= {"test rows": f"{len(test.y):,}", **scores(model, test, "test ")}
+    if args.loss == "noisy_label":
+        pairs = _noise.commonest(model.loss_.confusions(), classes, model._best(train.X))
+        report |= _noise.report(model.loss_.noise_rate(), pairs)
     print(describe(report))
     if args.plot:
         from ._plot import draw

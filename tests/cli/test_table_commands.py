@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from legendretron_fast.cli import _noise
 from legendretron_fast.estimators import LegendreTronClassifier
 
 QUICK = "--epochs", "10", "--learning-rate", "0.1", "--weight-decay", "0.001"
@@ -112,11 +113,34 @@ def test_a_mistake_gets_a_message(command, frame, argv, message):
     assert message in command(*argv.split(), status=2).err
 
 
-def test_audit_lists_the_wrong_labels_first(command):
-    frame = table(("=1+1", "b, $c$", "007"), rows=300)
-    wrong = np.arange(0, 90, 3)
+@pytest.fixture
+def wrong(command):
+    """The rows of rows.csv, 30 of the 100 of its first class, that have the second's label."""
+    frame, wrong = table(("=1+1", "b, $c$", "007"), rows=300), np.arange(0, 90, 3)
     frame.loc[wrong, "kind"] = "b, $c$"
     Path("rows.csv").write_text("Title\n\n" + frame.to_csv(index=False, lineterminator="\n"))
+    return wrong
+
+
+def assert_reports_the_noise(text):
+    assert float(re.search(r"noise rate +([\d.]+)%", text)[1]) == pytest.approx(10, abs=2)
+    rows, rate, pair = re.search(r"(\d+) +([\d.]+)% +(.* -> .*)", text).groups()
+    assert [int(rows), float(rate)] == pytest.approx([30, 30], abs=5)
+    assert pair == "=1+1 -> b, $c$"
+
+
+def test_train_reports_the_noise_that_its_loss_found(command, wrong):
+    flags = "--loss", "noisy-label", "--test-fraction", "0", "--epochs", "200"
+    assert_reports_the_noise(command(*TRAIN, *flags, "--weight-decay", "0.01").out)
+
+
+def test_the_commonest_confusions_have_the_most_rows():
+    suggested = np.repeat([0, 1, 2], [4, 100, 3])
+    pairs = _noise.commonest([(0, 1, 0.5), (1, 2, 0.2), (2, 0, 0.1)], ["a\n", "b", "c"], suggested)
+    assert pairs == [("b", "c", 20, 0.2), ("'a\\n'", "b", 2, 0.5)]
+
+
+def test_audit_lists_the_wrong_labels_first(command, wrong):
     out, err = command("audit", "rows.csv", "--label", "kind", "--drop", "id", "--plot", "p.svg")
 
     header, *rows = csv.reader(io.StringIO(out))
@@ -127,9 +151,7 @@ def test_audit_lists_the_wrong_labels_first(command):
     assert all(row[1] == row[2] for row in rows[30:])
     assert quality == sorted(quality) and 0 <= quality[29] < 0.5 < quality[30] <= 1
 
-    assert float(re.search(r"noise rate +([\d.]+)%", err)[1]) == pytest.approx(10, abs=2)
-    rate, pair = re.search(r"([\d.]+)% +(.* -> .*)", err).groups()
-    assert (float(rate), pair) == (pytest.approx(30, abs=5), "=1+1 -> b, $c$")
+    assert_reports_the_noise(err)
     assert "=1+1 → b, $c$" in Path("p.svg").read_text(encoding="utf-8")
 
 
