@@ -52,6 +52,7 @@ VARIANTS = {
     "thousands spaces": (GERMAN.replace("1234", "1\u202f234").replace("20000", "20 000"), 2),
     "thousands apostrophes": (CLEAN.replace("1234", "1’234").replace("20000", "20'000"), 2),
     "all quoted": (cells(r'"\g<0>"'), 2),
+    "spaces before quotes": (cells(r' "\g<0>"'), 2),
     "padded": (cells(r"  \g<0> "), 2),
     "typographic minus": (CLEAN.replace("-2", "−2"), 2),
     "full-width digits": (CLEAN.replace("1234", "１２３４"), 2),
@@ -255,7 +256,8 @@ def test_pandas_numbers_the_columns_of_an_array(read):
 
 
 def test_flags_are_ones_and_zeros(read):
-    for content in "x,label\nTRUE,a\nFalse,b\n", parquet({"x": [True, False], "label": [1, 2]}):
+    texts = "x,label\nTRUE,a\nFalse,b\n", "x;label\nWAHR;a\nFALSCH;b\n", "x;label\nИСТИНА;a\nЛОЖЬ;b"
+    for content in *texts, parquet({"x": [True, False], "label": [1, 2]}):
         assert read(content).X.tolist() == [[1], [0]]
 
 
@@ -273,3 +275,22 @@ def test_limits(read, monkeypatch, content, limit):
     monkeypatch.setattr(limits, limit, 2)
     with pytest.raises(ValueError, match=r"rows.* limit (of|is) 2"):
         read(content)
+
+
+def test_the_entries_of_lists_count_as_cells(read, monkeypatch):
+    monkeypatch.setattr(limits, "ENTRIES", 5)
+    with pytest.raises(ValueError, match="rows has 6 cells, and the limit is 5"):
+        read(parquet({"x": [[1] * 3], "y": [[2] * 3], "label": [1]}))
+
+
+@pytest.mark.parametrize("bit", [1, 4])
+def test_damaged_parquet_is_read_or_refused_by_name(read, bit):
+    """Some of pyarrow's accessors abort the process on a damaged footer."""
+    whole, refused = parquet({"x": [0.5], "label": ["a"]}, store_schema=False), 0
+    for at in range(len(whole)):
+        try:
+            read(whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :])
+        except ValueError as error:
+            refused += 1
+            assert "rows" in str(error)
+    assert refused

@@ -155,6 +155,13 @@ def _filled(column: pa.ChunkedArray) -> np.ndarray:
     return pc.not_equal(pc.utf8_trim_whitespace(column), "").to_numpy()
 
 
+def _trimmed(cells: pa.Array) -> pa.Array:
+    """Arrow takes a quote for text if a space comes before it, as in `1, "a"`."""
+    if pc.any(pc.starts_with(cells, " ")).as_py():
+        cells = pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
+    return pc.utf8_trim_whitespace(cells)
+
+
 def _check_quotes(table: Table, position: int, column: pa.Array) -> None:
     """A quote that is not closed would swallow the rows up to the next one."""
     for row in np.flatnonzero(pc.match_substring(column, "\n")):
@@ -225,7 +232,7 @@ def read(head: str, blocks: Iterable[str], header: Header, path: str) -> Table:
         order = order[:-footer]
 
     def column_at(position: int) -> pa.Array:
-        return pc.utf8_trim_whitespace(cells.column(position).combine_chunks().take(order))
+        return _trimmed(cells.column(position).combine_chunks().take(order))
 
     leading = takewhile(lambda name: not name or _PANDAS_INDEX.fullmatch(name), names)
     index = range(len(list(leading)))

@@ -16,8 +16,11 @@ _MARKS = {"point": ".", "comma": ","}
 _OTHER = {"point": "comma", "comma": "point"}
 _PLAIN = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _SPACED = r"^[+-]?\d{1,3}([\pZ'’]\d{3})+([.,]\d+)?$"
+# A spreadsheet writes these in its user's language.
+_TRUE = "true|wahr|vrai|verdadero|verdadeiro|vero|waar|sant|prawda|истина"
+_FALSE = "false|falsch|faux|falso|onwaar|falskt|fałsz|ложь"
 _LIST = re.compile(r"\[[-+\d.,eE\s]+\]")
-_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
+LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 _DROP = "If the column is not a feature, leave it out with --drop {!r}"
 
 
@@ -93,7 +96,7 @@ def _from_text(cells: pa.Array, decimal: Decimal) -> pa.Array:
 
     with suppress(pa.ArrowInvalid):
         return with_points(cells).cast(pa.float64())
-    cells = pc.utf8_trim_whitespace(pc.utf8_trim(cells, '"'))  # a space before a quote keeps it
+    cells = pc.utf8_trim_whitespace(cells)
     cells = _replace_where(cells, _SPACED.replace("+-", r"+\-−"), r"[\pZ'’]", "")
     other = _OTHER[decimal.mark]
     grouped = cells.filter(pc.match_substring_regex(cells, _grouped(other)))
@@ -104,7 +107,7 @@ def _from_text(cells: pa.Array, decimal: Decimal) -> pa.Array:
     ):
         cells = _replace_where(cells, _grouped(other), f"[{_MARKS[other]}]", "")
     cells = pc.utf8_normalize(with_points(cells), "NFKC")
-    for old, new in ("^[−–]", "-"), ("(?i)^true$", "1"), ("(?i)^false$", "0"):
+    for old, new in ("^[−–]", "-"), (f"(?i)^({_TRUE})$", "1"), (f"(?i)^({_FALSE})$", "0"):
         cells = pc.replace_substring_regex(cells, old, new)
     return pc.if_else(pc.match_substring_regex(cells, _PLAIN), cells, None).cast(pa.float64())
 
@@ -149,7 +152,7 @@ def features(table: Table, position: int, decimal: Decimal, droppable: bool) -> 
     if _is_text(values) and _LIST.fullmatch(values[0].as_py() or ""):
         values, decimal = _as_lists(table, name, values), Decimal("point", "")
     width = None
-    if isinstance(values.type, _LISTS):
+    if isinstance(values.type, LISTS):
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
         width = int(lengths.max())
         for row in np.flatnonzero(lengths < max(width, 1))[:1]:

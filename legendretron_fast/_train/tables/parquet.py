@@ -1,4 +1,4 @@
-"""Parquet: its size is checked by its footer, and only the wanted columns are read."""
+"""Parquet, of which only the wanted columns are read."""
 
 import io
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .. import limits
+from .numbers import LISTS
 from .table import Table
+
+_BATCH_ROWS = 8192
 
 
 @contextmanager
@@ -18,23 +21,30 @@ def _damage(path: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         cause = " ".join(str(error).split())
         raise ValueError(f"{path} is damaged or cut short: {cause}") from error
 
 
+def _check_cells(cells: int, path: str) -> None:
+    limits.check(path, cells, limits.ENTRIES, "cells")
+    limits.check_memory(path, 16 * cells)  # as columns, and then as one matrix
+
+
 def _check_size(footer: pq.FileMetaData, path: str) -> None:
+    """A column's own metadata would count its lists' entries, but if damaged it aborts Python."""
     limits.check(path, footer.num_columns, limits.COLUMNS, "columns")
     limits.check(path, footer.num_rows, limits.LINES, "rows")
+    _check_cells(footer.num_rows * footer.num_columns, path)
     with _damage(path):
-        groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
-        cells = sum(
-            group.column(i).num_values for group in groups for i in range(group.num_columns)
-        )
-    limits.check(path, cells, limits.ENTRIES, "cells")
-    size = sum(group.total_byte_size for group in groups)
+        size = sum(footer.row_group(i).total_byte_size for i in range(footer.num_row_groups))
     limits.check(path, size, limits.BYTES, "bytes once decompressed")
-    limits.check_memory(path, 16 * cells)  # as columns, and then as one matrix
+
+
+def _pieces(source: pq.ParquetFile, name: str, path: str) -> Iterator[pa.Array]:
+    with _damage(path):
+        for batch in source.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False):
+            yield batch[name]
 
 
 def read(file: io.BufferedReader, path: str) -> Table:
@@ -56,11 +66,20 @@ def read(file: io.BufferedReader, path: str) -> Table:
     _check_size(footer, path)
     names = schema.names
 
+    entries: dict[int, int] = {}
+
     def column_at(position: int) -> pa.Array:
+        pieces, name, entries[position] = [], names[position], 0
+        for piece in _pieces(source, name, path):
+            pieces.append(piece)
+            if isinstance(piece.type, LISTS):
+                entries[position] += len(piece.values)
+                _check_cells(sum(entries.values()), path)
         with _damage(path):
-            values = source.read([names[position]], use_threads=False)[names[position]]
+            values = pa.chunked_array(pieces, None if pieces else pa.null())
             if len(values) != footer.num_rows:
-                raise ValueError(f"{names[position]!r} has {len(values)} of {footer.num_rows} rows")
+                raise ValueError(f"{name!r} has {len(values)} of {footer.num_rows} rows")
+            values.validate(full=True)  # text that is not UTF-8
             return values.combine_chunks()
 
     positions = [position for position, name in enumerate(names) if name in index]
