@@ -62,8 +62,7 @@ void loss_with_gradients(Call call, A input, A target, A weight, A rows, A scala
   read_loss(call, input, target, weight, rows, scalars, link);
   read_gradients(call, d_input, {}, d_rows, d_scalars, d_link);
   require(bool(call.d_input), "d_input");
-  require(call.rows ? call.d_rows && call.d_scalars && !call.link && call.z_loss == 0 : !call.plus,
-          "rows");
+  require(call.rows ? call.d_rows && call.d_scalars : !call.plus, "rows");
   require(!call.target && call.smoothing == 0, "target");
   require(call.reduction != Reduction::kNone && !call.shard.all_reduce, "options");
   call.result = as_losses(call, loss, call.input.rows);

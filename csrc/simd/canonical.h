@@ -59,6 +59,7 @@ class Canonical final : public RowLoss {
     const Real tau = head(state).tau = root(logs, shares);
     for (int k = 0; k < terms_; ++k) {
       Term& t = term(state, k);
+      t.factor = shares[k] / t.sum;
       t.moment = shares[k] * (t.moment / t.sum - tau);
       t.sum = shares[k];
     }
@@ -95,12 +96,13 @@ class Canonical final : public RowLoss {
     }
     const Real normaliser = z_loss_ == 0 ? 0 : h.top + h.tau;
     const Real penalty = 2 * z_loss_ * h.mass * normaliser, through_tau = (rate + penalty) / slope;
+    const Real by_slope = fenchel_young_ ? penalty / slope : through_tau;
     for (int k = 0; k < terms_; ++k) {
       Term& t = term(state, k);
+      t.factor *= by_slope * s_[k] + (fenchel_young_ ? h.mass : 0);
       t.d_a = through_tau * t.sum - sums[kFirstTermSum + 2 * k];
       t.d_s = through_tau * t.moment - sums[kFirstTermSum + 2 * k + 1];
     }
-    h.by_slope = fenchel_young_ ? penalty / slope : through_tau;
     h.at_label = fenchel_young_ ? h.mass : rate;
     h.base = z_loss_ * normaliser * normaliser + (fenchel_young_ ? potential + constant_ : 0);
     return h.mass * h.base + sums[kLossSum];
@@ -108,22 +110,25 @@ class Canonical final : public RowLoss {
 
   void gradient(const RowState& state, const Span& span, Real scale, Real* out) const override {
     const Head& h = head(state);
-    Real factor[kMaxTerms], offset[kMaxTerms], rate[kMaxTerms];
-    for (int k = 0; k < terms_; ++k) {
-      factor[k] = scale * term_factor(h, k);
-      offset[k] = a_[k] - s_[k] * h.tau;
-      rate[k] = s_[k];
-    }
-    const Real top = h.top;
-    for (Index i = 0, padded = span.padded, terms = terms_; i < padded; i += kLanes) {
-      const Vec z = load(span.z + i);
-      Vec dz = {};
-      for (int k = 0; k < terms; ++k) dz += factor[k] * exp(rate[k] * (z - top) + offset[k]);
-      if (span.mass) {
-        const Vec pull = scale * load(span.mass + i) * target_rate(state, z);
-        dz = z == -kInf ? Vec{} : dz - pull;
+    constexpr Index kRun = 512;
+    for (Index start = 0; start < span.padded; start += kRun) {
+      const Index n = least(kRun, span.padded - start);
+      const Real* const z = span.z + start;
+      alignas(kBytes) Real room[kRun];
+      for (int k = 0; k < terms_; ++k) {
+        const Real factor = scale * term(state, k).factor;
+        Real *const dz = room, *const to = k == terms_ - 1 && !span.mass ? out + start : dz;
+        const Decay decay(h.top, s_[k]);
+        if (k == 0) {
+          decay.each(z, n, [=](Index i, Vec e) { store(to + i, factor * e); });
+        } else {
+          decay.each(z, n, [=](Index i, Vec e) { store(to + i, load(dz + i) + factor * e); });
+        }
       }
-      store(out + i, dz);
+      for (Index i = 0; i < n && span.mass; i += kLanes) {
+        const Vec pull = scale * load(span.mass + start + i) * target_rate(state, load(z + i));
+        store(out + start + i, load(z + i) == -kInf ? Vec{} : load(room + i) - pull);
+      }
     }
     if (span.label >= 0) out[span.label] -= scale * h.at_label;
   }
@@ -135,9 +140,7 @@ class Canonical final : public RowLoss {
     const Real loss = finish(state, nullptr);
     const Head& h = head(state);
     Real factor[kMaxTerms], *const z = span.z;
-    for (int k = 0; k < terms_; ++k) {
-      factor[k] = scale * term_factor(h, k) * exp(a_[k] - s_[k] * h.tau);
-    }
+    for (int k = 0; k < terms_; ++k) factor[k] = scale * term(state, k).factor;
     for (Index i = 0, padded = span.padded, terms = terms_; i < padded; i += kLanes) {
       Vec dz = {};
       for (int k = 0; k < terms; ++k) dz += factor[k] * load(room + k * padded + i);
@@ -180,12 +183,15 @@ class Canonical final : public RowLoss {
 
   struct Head : RowState {
     Real tau;       // less `top`
-    Real by_slope;  // dz holds this multiple of φ'
-    Real at_label;  // and this much less at a plain label
+    Real at_label;  // dz is this much less at a plain label
     Real base;      // the part of a class's loss that all classes share
   };
   struct Term {
-    Real sum, moment, d_a, d_s;
+    Real sum, d_a;
+    union {
+      Real moment, d_s;  // the second once finished
+    };
+    Real factor;  // of exp(s (z − top)): in p once solved, and in dz once finished
   };
 
   static Head& head(RowState& state) { return static_cast<Head&>(state); }
@@ -201,22 +207,17 @@ class Canonical final : public RowLoss {
     const Real* const z = span.z;
     raise(state, largest(z, span.padded, state.top));
     for (int k = 0; k < terms_; ++k) {
-      const Real top = state.top, s = s_[k];
+      const Decay decay(state.top, s_[k]);
+      const Index first = k * span.padded;
       double sums[2];
-      accumulate(span.padded, sums, [=, first = k * span.padded](Index i, Vec* sum) {
-        const Vec t = max(splat(kLowest), load(z + i) - top), e = exp(s * t);
-        keep(first + i, e);
+      decay.sum(z, span.padded, sums, [=](Index i, Vec e, Vec* sum) {
         sum[0] += e;
-        sum[1] += e * t;
+        sum[1] += e * decay.gap(load(z + i));
+        keep(first + i, e);
       });
       term(state, k).sum += sums[0];
       term(state, k).moment += sums[1];
     }
-  }
-
-  // dz holds this multiple of φ's term k.
-  Real term_factor(const Head& h, int k) const {
-    return h.by_slope * s_[k] + (fenchel_young_ ? h.mass : 0);
   }
 
   // A term's sums when z − top grows by `change` ≤ 0.
@@ -224,7 +225,9 @@ class Canonical final : public RowLoss {
     if (t.sum == 0 || change == 0) return t;
     change = max(kLowest, change);
     const Real factor = exp(s_[k] * change);
-    return {t.sum * factor, t.moment * factor + t.sum * (factor * change), 0, 0};
+    t.moment = t.moment * factor + t.sum * (factor * change);
+    t.sum *= factor;
+    return t;
   }
 
   void raise(RowState& state, Real top) const {

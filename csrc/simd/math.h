@@ -1,5 +1,5 @@
 // Vector exp, log and their relatives. Errors are relative, in units of the type's epsilon, and
-// tests/test_cpu_kernels.py holds each function to its figure. All of them carry NaN through.
+// tests/cpu/test_cpu_kernels.py holds each function to its figure. All carry NaN through.
 #pragma once
 
 #include "simd/vec.h"
@@ -20,6 +20,20 @@ constexpr Real kLn2Low = kSingle ? -2.1219444005469057e-4 : 1.9082149292705877e-
 constexpr Real kRounder = Real(1.5) * (Word{1} << kMantissa);
 
 constexpr double inverse_factorial(int n) { return n < 2 ? 1 : inverse_factorial(n - 1) / n; }
+
+// In float, two terms shorter than Taylor's: fitted for the least relative error, 1.05e-7.
+constexpr double kFitted[] = {1, 1, 0.499992311, 0.166671142, 0.0418901592, 0.00831252709};
+
+// The series of 2^f, for |f| ≤ ½.
+constexpr struct PowersOfTwo {
+  Real at[14] = {};
+  constexpr PowersOfTwo() {
+    long double power = 1;
+    for (int k = 0; k < (kSingle ? 6 : 14); ++k, power *= 0.693147180559945309417L) {
+      at[k] = power * (kSingle ? kFitted[k] : inverse_factorial(k));
+    }
+  }
+} kPowersOfTwo;
 
 // exp(x) = scale · (1 + r · series), with |r| ≤ ln 2 / 2.
 struct Reduced {
@@ -51,10 +65,73 @@ LF_INLINE Reduced reduce(Vec x) {
 LF_INLINE Vec exp(Vec x) {
   const auto [scale, r, series] = detail::reduce(x);
   if constexpr (!kSingle) return scale * (series * r + 1);
-  // Two terms shorter than Taylor's: fitted for the least relative error, 1.05e-7.
-  const Vec high = (r * Real(0.00831252709) + Real(0.0418901592)) * r + Real(0.166671142);
-  return scale * (((high * r + Real(0.499992311)) * r + 1) * r + 1);
+  Vec fitted = splat(detail::kFitted[5]);
+  LF_UNROLL for (int k = 4; k >= 0; --k)
+    fitted = fitted * r + Real(detail::kFitted[k]);
+  return scale * fitted;
 }
+
+// exp(x) at x = rate · (z − top) ≤ 0, which is most of a loss's work. Its error is 3 + |x| / 2, or
+// 3 + |x| without fused multiply-adds. An exp is a chain of 45 cycles, and the processor does not
+// look far enough ahead to overlap many, so this takes several vectors in step.
+class Decay {
+ public:
+  explicit Decay(Real top, Real rate = 1)
+      : top_(top),
+        factor_(-max(kLowest, Real(-1.4426950408889634 * rate))),
+        floor_(max(kLowest, -detail::kBias / factor_)) {}
+
+  // z − top, or the finite value below which the result is 0 anyway.
+  LF_INLINE Vec gap(Vec z) const { return max(splat(floor_), z - top_); }
+
+  // Calls body(offset, e) for each vector of a span, which the body may overwrite.
+  template <class Body>
+  LF_INLINE void each(const Real* z, Index padded, Body body) const {
+    const Decay own = *this;  // which no store can alias
+    each_group<kGroup>(0, padded, [&](Index i, auto count) LF_INLINE_LAMBDA {
+      own.group<decltype(count)::value>(z, i, body);
+    });
+  }
+
+  // The same with body(offset, e, sums), as in `accumulate`.
+  template <int kSums, class Body>
+  LF_INLINE void sum(const Real* z, Index padded, double (&totals)[kSums], Body body) const {
+    const Decay own = *this;
+    accumulate_groups<kGroup>(padded, totals, [&](Index i, Vec* sums, auto count) LF_INLINE_LAMBDA {
+      Vec part[kSums];
+      for (Vec& each : part) each = -Vec{};  // adding to −0 takes no instruction
+      own.group<decltype(count)::value>(
+          z, i, [&](Index at, Vec e) LF_INLINE_LAMBDA { body(at, e, part); });
+      for (int k = 0; k < kSums; ++k) sums[k] += part[k];
+    });
+  }
+
+ private:
+  static constexpr int kGroup = kRegisters / 4;
+
+  template <int kCount, class Body>
+  LF_INLINE void group(const Real* z, Index i, const Body& body) const {
+    using namespace detail;
+    constexpr int kDegree = kSingle ? 5 : 13;
+    Vec t[kCount], biased[kCount], series[kCount];
+    LF_UNROLL for (int j = 0; j < kCount; ++j)
+      t[j] = gap(load(z + i + j * kLanes));
+    LF_UNROLL for (int j = 0; j < kCount; ++j)
+      biased[j] = in_register(t[j] * factor_ + (kRounder + kBias));
+    LF_UNROLL for (int j = 0; j < kCount; ++j) {
+      t[j] = in_register(t[j] * factor_ - (biased[j] - (kRounder + kBias)));
+      series[j] = splat(kPowersOfTwo.at[kDegree]);
+    }
+    LF_UNROLL for (int k = kDegree - 1; k >= 0; --k) {
+      LF_UNROLL for (int j = 0; j < kCount; ++j)
+        series[j] = in_register(series[j] * t[j] + kPowersOfTwo.at[k]);
+    }
+    LF_UNROLL for (int j = 0; j < kCount; ++j)
+      body(i + j * kLanes, series[j] * Vec(Bits(biased[j]) << kMantissa));
+  }
+
+  Real top_, factor_, floor_;
+};
 
 // exp(x) − 1 over the same range, error 3.
 LF_INLINE Vec expm1(Vec x) {

@@ -10,6 +10,13 @@ bool run_math(const char* name, const Matrix& values) {
     Vec (*apply)(Vec);
   } functions[] = {
       {"exp", [](Vec x) { return exp(x); }},
+      {"decay",
+       [](Vec x) {
+         Real z[kLanes];
+         store(z, x);
+         Decay(0).each(z, kLanes, [&x](Index, Vec e) { x = e; });
+         return x;
+       }},
       {"expm1", [](Vec x) { return expm1(x); }},
       {"log", [](Vec x) { return log(x); }},
       {"log1p", [](Vec x) { return log1p(x); }},

@@ -15,14 +15,14 @@ void find_pull(const Batch& batch, const Saved& saved, const Effective& net,
                const Upstream& upstream, Real* pull) {
   const Index units = saved.layout.units;
   batch.each_task([&](const Task& task) {
-    Tiles t(batch, saved, task);
+    Tiles t(batch, saved, task, 2);
     t.each(
         &net, [] {},
         [&] {
           upstream(t);
           t.clear_masked();
           Real* out = pull + (task.split * batch.live + t.row) * units;
-          add_dots(t.z, t.rows, t.w, units, t.padded, out, t.upcoming());
+          add_dots(t.z, t.rows, t.w, units, t.padded, out, t.ahead);
         });
   });
   batch.add_up(pull, units);
@@ -92,7 +92,7 @@ class NetBackward {
 
   template <class Upstream>
   void sweep(const Task& task, const Real* du, const Upstream& upstream) {
-    Tiles t(batch_, saved_, task);
+    Tiles t(batch_, saved_, task, 1 + 2 * learns_ + bool(call_.d_input), call_.d_input);
     double d_alpha = 0;
     const auto on_block = [&] {
       if (learns_) start_block(t, partial(task.group, t.col));
@@ -108,36 +108,23 @@ class NetBackward {
     if (learns_) add_totals(task, d_alpha);
   }
 
-  void start_block(const Tiles& t, Real* sums) const {
+  void start_block(Tiles& t, Real* sums) const {
     for (Index e = 0; e <= gram_rows_; ++e) zero(sums + e * kPitch, t.padded);
-    if (t.owns_block()) add_gram_share(symmetric_, gram_rows_, t.w, t.padded, sums);
+    if (t.owns_block()) add_gram_share(symmetric_, gram_rows_, t.w, t.padded, sums, t.ahead);
   }
 
   // dW += cᵀ dz + duᵀ x and db += Σ dz. Returns ⟨dz, x⟩.
   Real add_tile(Tiles& t, Real* sums) const {
-    add_product({t.factors(0, saved_.c), 1, units_, 2 * kTileRows}, units_, t.z, t.padded, sums);
-    Real* const db = sums + gram_rows_ * kPitch;
-    const Real *const dz = t.z, *const x = t.x;
-    Vec inner = {};
-    for (Index i = 0, padded = t.padded; i < padded; i += kLanes) {
-      Vec column = {}, products = {};
-      LF_UNROLL for (int r = 0; r < kTileRows; ++r) {
-        const Vec v = load(dz + r * kPitch + i);
-        column += v;
-        products += v * load(x + r * kPitch + i);
-      }
-      store(db + i, load(db + i) + column);
-      inner += products;
-    }
-    return sum_lanes(inner);
+    add_product({t.factors(0, saved_.c), 1, units_, 2 * kTileRows}, units_, t.z, t.padded, sums,
+                t.ahead);
+    const Real* const x = call_.learn_scale ? t.x : nullptr;
+    return add_columns<kTileRows>(t.z, x, t.padded, sums + gram_rows_ * kPitch);
   }
 
   // dx = α dz + Wᵀ du, formed in place of dz.
-  void write_tile(const Tiles& t, const Real* du) const {
-    const Upcoming next = t.upcoming(call_.d_input);
-    combine({du, units_, 1, shape_.units}, t.whole_rows(), t.w, t.padded,
-            [dz = t.z, alpha = net_.alpha, next](Index r, Index i, Vec sum) {
-              next.prefetch(r, i);
+  void write_tile(Tiles& t, const Real* du) const {
+    combine({du, units_, 1, shape_.units}, t.whole_rows(), t.w, t.padded, t.ahead,
+            [dz = t.z, alpha = net_.alpha](Index r, Index i, Vec sum) {
               store(dz + r * kPitch + i, alpha * load(dz + r * kPitch + i) + sum);
             });
     t.put_masked_back();

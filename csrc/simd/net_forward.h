@@ -36,14 +36,14 @@ inline void project(const Batch& batch, const Saved& saved) {
   const Buffer<Real> parts(batch.splits > 1 ? batch.splits * batch.live * units : 0);
   Real* const u = batch.splits > 1 ? parts : saved.u;
   batch.each_task([&](const Task& task) {
-    Tiles t(batch, saved, task);
+    Tiles t(batch, saved, task, 1);
     const auto on_block = [&] {
       if (gram_size == 0 || !t.owns_block()) return;
-      add_gram(shape, t.w, t.padded, grams + task.index * gram_size, t.upcoming());
+      add_gram(shape, t.w, t.padded, grams + task.index * gram_size, t.ahead);
     };
     t.each(nullptr, on_block, [&] {
       Real* out = u + (task.split * batch.live + t.row) * units;
-      add_dots(t.x, t.rows, t.w, units, t.padded, out, t.upcoming());
+      add_dots(t.x, t.rows, t.w, units, t.padded, out, t.ahead);
     });
   });
   for (int task = 0; task < batch.tasks(); ++task) {

@@ -19,18 +19,18 @@ inline void linear_term(const Real* kappa, int blocks, const Real* linear, Index
 
 // Only an earlier block's rows against a later block's units are ever read.
 template <class Pitch = BlockPitch>
-void add_gram(const NetShape& shape, const Real* w, Index padded, Real* gram, Upcoming next,
-              Pitch pitch = {}) {
+void add_gram(const NetShape& shape, const Real* w, Index padded, Real* gram,
+              Prefetcher& ahead, Pitch pitch = {}) {
   const Index units = shape.padded_units, later = shape.per_block;
-  add_dots(w, shape.units - later, w, units, padded, gram, next, later, pitch);
-  add_dots(w + units * pitch, shape.blocks - 1, w, units, padded, gram + units * units, next, later,
-           pitch);
+  add_dots(w, shape.units - later, w, units, padded, gram, ahead, later, pitch);
+  add_dots(w + units * pitch, shape.blocks - 1, w, units, padded, gram + units * units, ahead,
+           later, pitch);
 }
 
 // sums += S · [W; L], the Gram matrix's share of the gradient, passing over S's zero blocks.
 template <class Pitch = BlockPitch>
 void add_gram_share(const Real* symmetric, Index size, const Real* w, Index padded, Real* sums,
-                    Pitch pitch = {}) {
+                    Prefetcher& ahead, Pitch pitch = {}) {
   for (Index e = 0; e < size; e += kTile) {
     const Real* s = symmetric + e * size;
     const auto is_zero = [&](Index k) {
@@ -44,8 +44,28 @@ void add_gram_share(const Real* symmetric, Index size, const Real* w, Index padd
     while (first < end && is_zero(end - 1)) --end;
     if (first == end) continue;
     add_product({s + first, size, 1, end - first}, kTile, w + first * pitch, padded,
-                sums + e * pitch, pitch);
+                sums + e * pitch, ahead, pitch);
   }
+}
+
+// db += Σ dz over a tile's rows. Returns ⟨dz, x⟩, which is the gradient of α, unless x is null.
+template <int kRows, class Pitch = BlockPitch>
+Real add_columns(const Real* dz, const Real* x, Index padded, Real* db, Pitch pitch = {}) {
+  for (Index i = 0; i < padded; i += kLanes) {
+    Vec column[2] = {};
+    LF_UNROLL for (int r = 0; r < kRows; ++r)
+      column[r % 2] += load(dz + r * pitch + i);
+    store(db + i, load(db + i) + (column[0] + column[1]));
+  }
+  if (!x) return 0;
+  Vec inner = {};
+  for (Index i = 0; i < padded; i += kLanes) {
+    Vec products[2] = {};
+    LF_UNROLL for (int r = 0; r < kRows; ++r)
+      products[r % 2] += load(dz + r * pitch + i) * load(x + r * pitch + i);
+    inner += products[0] + products[1];
+  }
+  return sum_lanes(inner);
 }
 
 // Sets the lanes after the first n, up to a whole vector.
@@ -69,10 +89,10 @@ inline void pass_masks(const Real* logits, Index padded, Real* z) {
   }
 }
 
-// Takes the masks' part out of `dz`, and leaves `factor` times it in `aside`, with 0 for −inf.
-inline void set_masks_aside(const Real* logits, Index padded, Real factor, Real* dz, Real* aside) {
+// Takes the masks' part out of `dz`, and leaves it in `aside`, with 0 for −inf.
+inline void set_masks_aside(const Real* logits, Index padded, Real* dz, Real* aside) {
   for (Index i = 0; i < padded; i += kLanes) {
-    store(aside + i, load(logits + i) == -kInf ? Vec{} : factor * load(dz + i));
+    store(aside + i, load(logits + i) == -kInf ? Vec{} : load(dz + i));
   }
   clear_masks(logits, padded, dz);
 }

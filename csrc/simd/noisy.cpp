@@ -48,8 +48,8 @@ class Row {
       const Real top = largest(z, padded, seen.top), shrink = exp(splat(seen.top - top))[0];
       if (top > seen.top) seen.best = col + find(z, top);
       double sums[2];
-      accumulate(padded, sums, [=](Index i, Vec* sum) {
-        const Vec e = exp(load(z + i) - top), square = e * e;
+      Decay(top).sum(z, padded, sums, [z](Index i, Vec e, Vec* sum) {
+        const Vec square = e * e;
         store(z + i, e);
         sum[0] += e;
         sum[1] += square * square;
@@ -160,7 +160,7 @@ void backward(const Batch& batch, const Targets& targets, const Noise& noise) {
     for (Index col = 0; col < cols; col += kLongSpan) {
       const Index n = least(kLongSpan, cols - col);
       load_logits(batch, index, col, n, -kInf, z, kLongSpan);
-      for (Index i = 0; i < n; i += kLanes) store(e + i, exp(load(z + i) - top));
+      Decay(top).each(z, round_up(n, kLanes), [e](Index i, Vec value) { store(e + i, value); });
       row.gradient(col, n, scale, e);
       store_gradient(batch, index, col, n, z, e, kLongSpan);
     }

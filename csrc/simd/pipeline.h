@@ -111,7 +111,7 @@ class Pipeline {
     const Buffer<Real> memory(3 * room, Fill::kNothing);
     Real *const z = memory, *const out = z + room, *const mass = out + room;
     if (net_) {
-      Tiles t(batch_, saved_, task);
+      Tiles t(batch_, saved_, task, 1);
       return t.each(
           net_, [] {},
           [&] {
@@ -167,7 +167,7 @@ class Pipeline {
 
   // Sums exp(z − top) · W into `attention_`, and leaves the label's column of W in the pull.
   void scan_and_attend(const Task& task, Real* part) const {
-    Tiles t(batch_, saved_, task);
+    Tiles t(batch_, saved_, task, 2);
     Real* const attention = attention_ + task.split * batch_.live * units_;
     t.each(
         net_, [] {},
@@ -193,7 +193,7 @@ class Pipeline {
             for (Index i = 0; i < units_ / 4; ++i) sums[i] *= shrink;
           }
           t.clear_masked();
-          add_dots(t.z, t.rows, t.w, units_, t.padded, attention + t.row * units_, t.upcoming());
+          add_dots(t.z, t.rows, t.w, units_, t.padded, attention + t.row * units_, t.ahead);
         });
   }
 
@@ -203,7 +203,9 @@ class Pipeline {
     for (Index i = 0; i < units_; ++i) pull[i] *= -mass;
     for (Index part = row; part < batch_.splits * batch_.live; part += batch_.live) {
       const Real factor = Softmax::factor_at(state(row), at(parts_, part).top);
-      for (Index i = 0; i < units_; ++i) pull[i] += factor * attention_[part * units_ + i];
+      // A wholly masked row has an infinite factor, and nothing for the net.
+      const Real* const sums = attention_ + part * units_;
+      for (Index i = 0; i < units_; ++i) pull[i] += sums[i] == 0 ? 0 : factor * sums[i];
     }
   }
 

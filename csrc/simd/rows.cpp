@@ -39,12 +39,9 @@ void with_net(const Batch& batch, const Saved& saved, const Body& body) {
 void loss_with_gradients(const Batch& batch) {
   const Targets targets(batch, false);
   const Buffer<Real> losses(batch.live, Fill::kNothing);
-  if (batch.call.rows) {
-    run_net_one_pass(batch, targets, losses);
-  } else {
-    with_loss(batch.call, false,
-              [&](const RowLoss& loss) { run_one_pass(batch, targets, loss, losses); });
-  }
+  with_loss(batch.call, false, [&](const RowLoss& loss) {
+    (batch.call.rows ? run_net_one_pass : run_one_pass)(batch, targets, loss, losses);
+  });
   write_losses(batch, losses, targets.divisor);
 }
 
@@ -97,7 +94,7 @@ void run_squash(const Batch& batch, const Saved& saved) {
 void net_forward(const Batch& batch, const Saved& saved, const Effective& net) {
   const Matrix& result = batch.call.result;
   batch.each_task([&](const Task& task) {
-    Tiles t(batch, saved, task);
+    Tiles t(batch, saved, task, 1);
     t.each(
         &net, [] {},
         [&] {

@@ -39,8 +39,7 @@ class Softmax final : public RowLoss {
     State& s = static_cast<State&>(state);
     const Real shrink = exp(splat(s.top - top))[0];
     double total[1];
-    accumulate(padded, total, [=](Index i, Vec* sum) {
-      const Vec e = exp(load(z + i) - top);
+    Decay(top).sum(z, padded, total, [z](Index i, Vec e, Vec* sum) {
       store(z + i, e);
       sum[0] += e;
     });
@@ -68,16 +67,13 @@ class Softmax final : public RowLoss {
 
   void gradient(const RowState& state, const Span& span, Real scale, Real* out) const override {
     const State& s = static_cast<const State&>(state);
-    const Real *const z = span.z, *const mass = span.mass;
-    const Real top = s.top, factor = scale * s.factor;
-    const Index padded = span.padded;
-    if (mass) {
-      for (Index i = 0; i < padded; i += kLanes) {
-        store(out + i, factor * exp(load(z + i) - top) - scale * load(mass + i));
-      }
-      return;
+    const Real factor = scale * s.factor;
+    if (const Real* const mass = span.mass) {
+      return Decay(s.top).each(span.z, span.padded, [=](Index i, Vec e) {
+        store(out + i, factor * e - scale * load(mass + i));
+      });
     }
-    for (Index i = 0; i < padded; i += kLanes) store(out + i, factor * exp(load(z + i) - top));
+    Decay(s.top).each(span.z, span.padded, [=](Index i, Vec e) { store(out + i, factor * e); });
     if (span.label >= 0) out[span.label] = scale * at_label(s);
   }
 

@@ -26,11 +26,15 @@ struct Saved {
 
 class Tiles {
  public:
-  Tiles(const Batch& batch, const Saved& saved, const Task& task)
+  // Each tile takes so many `products`, in whose course the next one is fetched, of `output` too.
+  Tiles(const Batch& batch, const Saved& saved, const Task& task, int products,
+        const Matrix& output = {})
       : batch_(batch),
         saved_(saved),
         task_(task),
         shape_(batch.call),
+        products_(products),
+        output_(output),
         memory_((saved.layout.gram_rows + 1 + 4 * kTileRows) * kPitch, Fill::kNothing),
         factors_(2 * kTileRows * saved.layout.units) {
     w = memory_;
@@ -87,9 +91,8 @@ class Tiles {
   void expand(const Effective& net) {
     const Index units = saved_.layout.units;
     combine(
-        {factors(0, saved_.c), units, 1, shape_.units}, whole_rows(), w, padded,
-        [z = z, x = x, b = b_, alpha = net.alpha, next = upcoming()](Index r, Index i, Vec sum) {
-          next.prefetch(r, i);
+        {factors(0, saved_.c), units, 1, shape_.units}, whole_rows(), w, padded, ahead,
+        [z = z, x = x, b = b_, alpha = net.alpha](Index r, Index i, Vec sum) {
           const Index at = r * kPitch + i;
           store(z + at, alpha * load(x + at) + (sum + load(b + i)));
         });
@@ -104,18 +107,13 @@ class Tiles {
     each_masked([&](Index at) { clear_masks(unclean_ + at, padded, z + at); });
   }
   void set_masked_aside() const {
-    each_masked([&](Index at) { set_masks_aside(unclean_ + at, padded, 1, z + at, aside_ + at); });
+    each_masked([&](Index at) { set_masks_aside(unclean_ + at, padded, z + at, aside_ + at); });
   }
   void put_masked_back() const {
     each_masked([&](Index at) { put_masks_back(unclean_ + at, padded, aside_ + at, z + at); });
   }
 
-  // Where the next tile lies in a tensor shaped as the logits.
-  Upcoming upcoming(const Matrix& tensor) const {
-    return Upcoming::at(tensor, next_row_, next_col_);
-  }
-  Upcoming upcoming() const { return upcoming(batch_.call.input); }
-
+  Prefetcher ahead;
   Index row = 0, col = 0, n = 0, padded = 0;
   int rows = 0;
   Real *w, *z, *x;  // [W; L], and two tiles; each has row stride kPitch
@@ -151,8 +149,13 @@ class Tiles {
   void load_tile(Index chunk, Index chunk_end) {
     const bool last_tile = row + kTileRows >= chunk_end, last_block = col + n == task_.cols.end;
     const Index next = last_tile && !last_block ? chunk : row + kTileRows;
-    next_row_ = batch_.source(least(next, batch_.live - 1));
-    next_col_ = !last_tile ? col : last_block ? task_.cols.begin : col + kBlock;
+    const Index next_col = !last_tile ? col : last_block ? task_.cols.begin : col + kBlock;
+    const Index next_n = least(kBlock, task_.cols.end - next_col);
+    ahead.restart(products_ * rows * saved_.layout.units * padded / kLanes);
+    for (Index r = next; r < least(next + kTileRows, task_.rows.end); ++r) {
+      ahead.add(batch_.call.input, batch_.source(r), next_col, next_n);
+      ahead.add(output_, batch_.source(r), next_col, next_n);
+    }
     for (int r = 0; r < rows; ++r) {
       Real* line = x + r * kPitch;
       masked_[r] = load_logits(batch_, row + r, col, n, 0, line, 0);
@@ -167,10 +170,11 @@ class Tiles {
   const Saved& saved_;
   const Task task_;
   const NetShape shape_;
+  const int products_;
+  const Matrix output_;
   Buffer<Real> memory_, factors_;
   Real *b_, *unclean_, *aside_;
   bool masked_[kTileRows] = {};
-  Index next_row_ = 0, next_col_ = 0;
 };
 
 }  // namespace lf::LF_TARGET

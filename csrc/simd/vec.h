@@ -24,6 +24,7 @@
 #define LF_JOIN(a, b) LF_JOIN_(a, b)
 #define LF_TARGET LF_JOIN(LF_ISA, LF_REAL)
 #define LF_INLINE inline __attribute__((always_inline))
+#define LF_INLINE_LAMBDA __attribute__((always_inline))
 #define LF_APART inline __attribute__((noinline))  // a loop that needs all the registers
 #define LF_UNROLL _Pragma("GCC unroll 16")
 
@@ -67,6 +68,9 @@ typedef Real LooseVec __attribute__((vector_size(kBytes), aligned(alignof(Real))
 typedef Real Quad __attribute__((vector_size(4 * sizeof(Real)), aligned(alignof(Real))));
 using Mask = decltype(Vec{} < Vec{});
 
+template <int kCount>
+using Count = std::integral_constant<int, kCount>;
+
 constexpr Index round_up(Index n, Index unit) { return (n + unit - 1) / unit * unit; }
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
 
@@ -109,14 +113,17 @@ LF_INLINE bool any_greater(Vec a, Vec b) {
 
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
+// Picks from a and b, laid end to end, by an expression in the pack of lane numbers.
+#ifdef __clang__
+#define LF_SHUFFLE(a, b, lane) __builtin_shufflevector(a, b, (lane)...)
+#else
+#define LF_SHUFFLE(a, b, lane) __builtin_shuffle(a, b, Bits{Word(lane)...})
+#endif
+
 // Lane i of the result is lane (i * kStep + kStart) ^ kFlip of a and b laid end to end.
 template <int kStep, int kStart, int kFlip, int... kI>
 LF_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, kI...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, ((kI * kStep + kStart) ^ kFlip)...);
-#else
-  return __builtin_shuffle(a, b, Bits{Word((kI * kStep + kStart) ^ kFlip)...});
-#endif
+  return LF_SHUFFLE(a, b, (kI * kStep + kStart) ^ kFlip);
 }
 
 template <int... kI>
@@ -154,6 +161,31 @@ LF_INLINE Vec sum_each(const Vec* v) {
   }
 }
 
+// Of a and b, the even or the odd lanes of each 16 bytes, which is the cheap kind of shuffle.
+template <int kOdd, int... kI>
+LF_INLINE Vec near_lanes(Vec a, Vec b, std::integer_sequence<int, kI...>) {
+  constexpr int kPart = 16 / sizeof(Real), kHalf = kPart / 2;
+  return LF_SHUFFLE(a, b, kI / kPart * kPart + kI % kHalf * 2 + kOdd + kI % kPart / kHalf * kLanes);
+}
+
+// out[i] += the sum of the lanes of v[i], for four vectors.
+LF_INLINE void add_sums_of_four(const Vec* v, Real* out) {
+  typedef Real Part __attribute__((vector_size(16), aligned(alignof(Real))));
+  const auto pairs = [](Vec a, Vec b) LF_INLINE_LAMBDA {
+    return near_lanes<0>(a, b, Lanes{}) + near_lanes<1>(a, b, Lanes{});
+  };
+  const auto add = [](Vec parts, Real* to) LF_INLINE_LAMBDA {
+    if constexpr (kBytes > 32) parts += shuffle<1, 0, 32 / sizeof(Real)>(parts, parts, Lanes{});
+    if constexpr (kBytes > 16) parts += shuffle<1, 0, 16 / sizeof(Real)>(parts, parts, Lanes{});
+    Part first;
+    __builtin_memcpy(&first, &parts, sizeof first);
+    *reinterpret_cast<Part*>(to) += first;
+  };
+  if constexpr (kSingle) return add(pairs(pairs(v[0], v[1]), pairs(v[2], v[3])), out);
+  add(pairs(v[0], v[1]), out);
+  add(pairs(v[2], v[3]), out + 2);
+}
+
 // The largest of `floor` and `padded` values, passing over NaN.
 LF_INLINE Real largest(const Real* z, Index padded, Real floor) {
   Vec top[4] = {splat(floor), splat(floor), splat(floor), splat(floor)};
@@ -166,18 +198,34 @@ LF_INLINE Real largest(const Real* z, Index padded, Real floor) {
   return max_lanes(max(max(top[0], top[1]), max(top[2], top[3])));
 }
 
-// Calls body(offset, sums) for each vector in [0, padded), and leaves in `totals` what it added to
-// the kCount vectors `sums`. They are emptied into doubles now and then, so long rows stay exact.
-template <int kCount, class Body>
-LF_INLINE void accumulate(Index padded, double (&totals)[kCount], const Body& body) {
-  constexpr Index kRun = 64 * kLanes;
+// Calls body(offset, Count<n>) for groups of n vectors in [begin, end), with n = kGroup or 1.
+template <int kGroup, class Body>
+LF_INLINE void each_group(Index begin, Index end, const Body& body) {
+  for (; begin + kGroup * kLanes <= end; begin += kGroup * kLanes) body(begin, Count<kGroup>{});
+  for (; kGroup > 1 && begin < end; begin += kLanes) body(begin, Count<1>{});
+}
+
+// Calls body(offset, sums, Count<n>) for each group in [0, padded), and leaves in `totals` what it
+// added to the kCount vectors `sums`. They are emptied into doubles now and then, so long rows stay
+// exact.
+template <int kGroup, int kCount, class Body>
+LF_INLINE void accumulate_groups(Index padded, double (&totals)[kCount], const Body& body) {
+  constexpr Index kRun = 64 * kGroup * kLanes;
   for (double& total : totals) total = 0;
   for (Index start = 0; start < padded; start += kRun) {
     Vec sums[kCount] = {};
-    for (Index i = start, end = least(padded, start + kRun); i < end; i += kLanes) body(i, sums);
+    each_group<kGroup>(start, least(padded, start + kRun),
+                       [&](Index i, auto count) LF_INLINE_LAMBDA { body(i, sums, count); });
     LF_UNROLL for (int j = 0; j < kCount; ++j)
       totals[j] += sum_lanes(sums[j]);
   }
+}
+
+// The same with body(offset, sums), a vector at a time.
+template <int kCount, class Body>
+LF_INLINE void accumulate(Index padded, double (&totals)[kCount], const Body& body) {
+  accumulate_groups<1>(padded, totals,
+                       [&](Index i, Vec* sums, auto) LF_INLINE_LAMBDA { body(i, sums); });
 }
 
 }  // namespace lf::LF_TARGET

@@ -18,7 +18,7 @@ from .plan import Gradients, Operands, Plan, TablePlan, empty_gradient, empty_gr
 # fits a 1 MiB cache.
 _ONE_PASS_NET_BYTES, _ONE_PASS_ROW_BYTES = 320_000, 2**17
 # An upstream gradient other than 1 takes a further pass over the logits' gradient. Without a net
-# that would outweigh the saving, unless the logits and their gradient fit a 32 MiB cache.
+# or a link that outweighs the saving, unless the logits and their gradient fit a 32 MiB cache.
 _ONE_PASS_INPUT_BYTES = 2**24
 
 
@@ -70,14 +70,19 @@ class _Plan(Plan):
 
 def _suits_one_pass(operands: Operands, options: Options) -> bool:
     input, target, _, rows, _, link = operands
+    # float16 must be scaled before it is rounded, or it underflows. bfloat16 is then rounded twice,
+    # which is only worth it where a second pass takes the net's products.
     if rows is None:
-        most = min(_ONE_PASS_INPUT_BYTES, len(input) * _ONE_PASS_ROW_BYTES)
-        fits = input.nbytes <= most and not TRAITS[options.loss].fixed_class
+        fits = (
+            input.element_size() >= 4
+            and input.nbytes <= len(input) * _ONE_PASS_ROW_BYTES
+            and (link is not None or input.nbytes <= _ONE_PASS_INPUT_BYTES)
+            and not TRAITS[options.loss].fixed_class
+        )
     else:
-        fits = link is None and not options.z_loss and rows.nbytes <= _ONE_PASS_NET_BYTES
+        fits = input.dtype is not torch.float16 and rows.nbytes <= _ONE_PASS_NET_BYTES
     return (
         fits
-        and input.element_size() >= 4  # half precision must be scaled before it is rounded
         and not (target.is_floating_point() or options.label_smoothing)
         and options.reduction != "none"
         and options.shard is None
@@ -110,7 +115,7 @@ class _Loss(_Plan):
         d_rows = d_scalars = d_link = None
         if rows is not None:
             d_rows, d_scalars = torch.empty_like(rows), torch.empty_like(scalars)
-        elif link is not None:
+        if link is not None:
             d_link = torch.empty_like(link)
         outputs = loss, d_input, d_rows, d_scalars, d_link
         native.loss_with_gradients(self.options, torch.get_num_threads(), None, *operands, *outputs)

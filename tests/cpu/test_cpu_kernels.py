@@ -30,7 +30,7 @@ CPU = Backend("cpu", "cpu")
 def instruction_set(request):
     before = native.instruction_set()
     native.use_instruction_set(request.param)
-    yield
+    yield request.param
     native.use_instruction_set(before)
 
 
@@ -85,22 +85,24 @@ def test_every_division_of_the_work(loss, n, classes, threads, poisoned_outputs)
             assert_close(evaluate(criterion, x, y), first, 0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("n", "classes"), [(1, 2), (17, 33), (150, 531), (4500, 5)], ids=str)
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"squash": "softmax+", "learn_scale": True, "blocks": 3, "depth": 3, "reduction": "sum"},
-        {"blocks": 1, "width": 4, "softcap": 6.0},
+        {"blocks": 1, "width": 4, "softcap": 6.0, "z_loss": 0.01},
+        {"squash": "canonical"},
     ],
-    ids=["default", "plus", "softcap"],
+    ids=["default", "plus", "softcap", "canonical"],
 )
 def test_the_nets_one_pass_kernel(
     options, n, classes, dtype, instruction_set, threads, poisoned_outputs
 ):
+    wide = torch.promote_types(dtype, torch.float32)
     criterion = scramble(
-        lf.LegendreTronLoss(classes, weight=torch.rand(classes) + 0.5, dtype=dtype, **options)
+        lf.LegendreTronLoss(classes, weight=torch.rand(classes) + 0.5, dtype=wide, **options)
     )
     x, y = batch(criterion, n, classes, CPU, dtype, scale=1.0)
     x[::3][y[::3] != 0, 0] = -torch.inf if classes > 2 else 0
@@ -144,10 +146,17 @@ def test_one_pass_without_a_net(
         assert_close(evaluate(criterion, x, y), evaluate(criterion, x, y), 0)
 
 
-@pytest.mark.parametrize("loss", WITHOUT_A_NET)
+IN_ONE_PASS = {
+    **WITHOUT_A_NET,
+    "net": lambda classes: lf.LegendreTronLoss(classes, z_loss=0.01),
+    "net_canonical": LOSSES["net_canonical"],
+}
+
+
+@pytest.mark.parametrize("loss", IN_ONE_PASS)
 @pytest.mark.parametrize("odd", ["nothing", "nan", "inf", "masked label", "masked row", "huge"])
 def test_one_pass_and_two_agree_under_an_upstream_gradient(loss, odd):
-    criterion = scramble(WITHOUT_A_NET[loss](40).double())
+    criterion = scramble(IN_ONE_PASS[loss](40).double())
     x, y = batch(criterion, 5, 40, CPU, torch.float64)
     y[1] = 3
     where, value = {
@@ -164,6 +173,20 @@ def test_one_pass_and_two_agree_under_an_upstream_gradient(loss, odd):
     criterion.reduction = "none"
     two = evaluate(criterion, x, y, torch.full((5,), -2.5))
     assert_close(one, {**two, "loss": two["loss"].sum()}, 1e-12)
+
+
+@pytest.mark.parametrize("loss", ["legendretron", "net_canonical"])
+@pytest.mark.parametrize("upstream", [1 / 3, 65536.0])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_under_an_upstream_gradient(loss, upstream, dtype):
+    criterion = make(loss, 531, CPU, dtype)
+    x, y = batch(criterion, 64, 531, CPU, dtype)
+    grad = torch.tensor(upstream / 2).to(dtype)
+    ours = evaluate(criterion, x, y, grad)["input"].double()
+    wide = evaluate(criterion, x.float(), y, grad.float())["input"].double()
+    roundings, kind = 2 if dtype is torch.bfloat16 else 1, torch.finfo(dtype)
+    half_a_step = kind.eps / 2 * wide.abs().clamp_min(kind.smallest_normal)
+    assert ((ours - wide).abs() <= 1.01 * roundings * half_a_step + 1e-6 * wide.abs().max()).all()
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "canonical", "legendretron"])
@@ -239,6 +262,17 @@ def test_maths_keeps_its_stated_error(name, truth, points, stated, dtype, instru
     assert values[-1].isnan()
     allowed = (stated + (dtype is torch.float64)) * torch.finfo(dtype).eps
     assert ((values - expected).abs() <= allowed * expected.abs())[:-1].all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_decay_keeps_its_stated_error(dtype, instruction_set):
+    points = -signed(-9, 1.93).abs().to(dtype)
+    values = torch.cat([points, points.new_tensor([0, -1e3, -torch.inf, torch.nan])])
+    native.apply_math("decay", values)
+    assert values[-4:-1].tolist() == [1, 0, 0] and values[-1].isnan()
+    slope = 1 if instruction_set == "baseline" else 0.5
+    allowed = (3 - slope * points) * torch.finfo(dtype).eps
+    assert ((values[:-4] / points.double().exp() - 1).abs() <= allowed).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
