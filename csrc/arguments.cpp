@@ -182,6 +182,24 @@ void read_parameters(Call& call, const Array& rows, const Array& scalars, const 
   }
 }
 
+void read_allowed(Call& call, const Array& allowed) {
+  if (!allowed.is_valid()) return;
+  const Index rows = call.input.rows, cols = call.input.cols + call.plus;
+  require(allowed.dtype() == nb::dtype<bool>() && allowed.ndim() == 2, "allowed");
+  require(allowed.shape(0) == rows && allowed.shape(1) == cols, "allowed");
+  require(rows == 0 || (allowed.data() && (cols == 1 || allowed.stride(1) == 1)), "allowed");
+  call.allowed = static_cast<const std::uint8_t*>(allowed.data());
+  call.allowed_stride = allowed.stride(0);
+}
+
+void read_classes(Call& call, const Array& classes) {
+  const Index n = call.input.rows;
+  require(classes.is_valid() && classes.dtype() == nb::dtype<Index>(), "classes");
+  require(classes.ndim() == 1 && classes.shape(0) == n, "classes");
+  require(n == 0 || (classes.data() && (n == 1 || classes.stride(0) == 1)), "classes");
+  call.classes = static_cast<Index*>(classes.data());
+}
+
 void read_saved(Call& call, const Array& saved) {
   require(saved.is_valid(), "saved");
   const SavedLayout layout = saved_layout(call);

@@ -17,7 +17,9 @@ Matrix as_matrix(const Array& array, Index rows, Index cols, const char* name);
 void read_input(Call& call, const Array& input);
 void read_target(Call& call, const Array& target, const Array& weight);
 void read_parameters(Call& call, const Array& rows, const Array& scalars, const Array& link);
-// These two follow the three above.
+void read_allowed(Call& call, const Array& allowed);
+void read_classes(Call& call, const Array& classes);
+// These two follow the input, the target and the parameters.
 void read_saved(Call& call, const Array& saved);
 void read_gradients(Call& call, const Array& d_input, const Array& d_target, const Array& d_rows,
                     const Array& d_scalars, const Array& d_link);

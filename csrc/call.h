@@ -61,6 +61,11 @@ struct Call {
   const Index* labels = nullptr;  // when `target` is absent
   Matrix input, target, weight, pos_weight, rows, scalars, link, saved, result;
   Matrix grad, d_input, d_target, d_rows, d_scalars, d_link;
+
+  // Of a prediction: the classes that it may give, or null for all, and where the best ones go.
+  const std::uint8_t* allowed = nullptr;
+  Index allowed_stride = 0;
+  Index* classes = nullptr;
 };
 
 enum class Operation {
@@ -74,6 +79,8 @@ enum class Operation {
   kGevForward,
   kGevBackward,
 };
+
+enum class Prediction { kProb, kLogProb, kClass };
 
 // The sizes of what a forward pass keeps. `saved` holds the means and the Gram matrix, and then
 // one array after another with an entry for each row: the loss's state, u, c and the pull.

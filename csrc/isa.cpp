@@ -8,6 +8,7 @@ namespace {
 
 struct Kernels {
   void (*rows)(Operation, const Call&);
+  void (*prediction)(Prediction, const Call&);
   void (*gev)(Operation, const Call&);
   void (*noisy)(NoiseStep, const Call&, const Noise&);
   void (*noise_table)(NoiseStep, const Call&, const Noise&);
@@ -24,13 +25,15 @@ struct InstructionSet {
 #define LF_DECLARE(space)                                     \
   namespace space {                                           \
   void run_rows(Operation, const Call&);                      \
+  void run_prediction(Prediction, const Call&);               \
   void run_gev(Operation, const Call&);                       \
   void run_noisy(NoiseStep, const Call&, const Noise&);       \
   void run_noise_table(NoiseStep, const Call&, const Noise&); \
   bool run_math(const char*, const Matrix&);                  \
   }
-#define LF_KERNELS(space) \
-  {space::run_rows, space::run_gev, space::run_noisy, space::run_noise_table, space::run_math}
+#define LF_KERNELS(space)                                    \
+  {space::run_rows,  space::run_prediction,  space::run_gev, \
+   space::run_noisy, space::run_noise_table, space::run_math}
 #define LF_SET(isa) \
   InstructionSet { #isa, LF_KERNELS(isa##_float), LF_KERNELS(isa##_double) }
 
@@ -89,6 +92,10 @@ void run(Operation operation, const Call& call) {
   const Kernels& kernels = kernels_for(call.input);
   const bool gev = operation == Operation::kGevForward || operation == Operation::kGevBackward;
   (gev ? kernels.gev : kernels.rows)(operation, call);
+}
+
+void run(Prediction prediction, const Call& call) {
+  kernels_for(call.input).prediction(prediction, call);
 }
 
 void run(NoiseStep step, const Call& call, const Noise& noise) {

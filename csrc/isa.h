@@ -15,6 +15,7 @@ std::string instruction_set();
 void use_instruction_set(const std::string& name);
 
 void run(Operation operation, const Call& call);
+void run(Prediction prediction, const Call& call);
 void run(NoiseStep step, const Call& call, const Noise& noise);
 
 // The vector functions of simd/math.h by name, so that tests can hold them to their stated errors.

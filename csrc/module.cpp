@@ -112,6 +112,26 @@ void squash_backward(Call call, A input, A link, A saved, A grad, A d_input, A d
   launch(Operation::kSquashBackward, call);
 }
 
+template <Prediction kPrediction>
+void predict(Call call, A input, A rows, A scalars, A link, A allowed, A result) {
+  read_input(call, input);
+  read_parameters(call, rows, scalars, link);
+  read_allowed(call, allowed);
+  require(!call.shard.all_reduce && result.is_valid(), "result");
+  if (kPrediction == Prediction::kClass) {
+    require(bool(call.rows), "rows");
+    read_classes(call, result);
+  } else {
+    require(call.link || (call.rows && call.loss == Loss::kSoftmax), "link");
+    call.result = as_matrix(result, call.input.rows, call.input.cols + call.plus, "result");
+  }
+  call.pinned |= !call.link;  // softmax is then the link that has only its fixed term
+  call.fenchel_young = false;
+  const nb::gil_scoped_release unlocked;
+  prefer_huge_pages(call.result);
+  run(kPrediction, call);
+}
+
 Matrix flat_like_input(const Call& call, A array, const char* name) {
   const Matrix matrix = as_flat(array, name);
   require(!matrix || matrix.cols == call.input.cols, name);
@@ -173,6 +193,9 @@ NB_MODULE(_cpu, m) {
   bind_kernel(m, "net_backward", net_backward);
   bind_kernel(m, "squash_forward", squash_forward);
   bind_kernel(m, "squash_backward", squash_backward);
+  bind_kernel(m, "prob", predict<Prediction::kProb>);
+  bind_kernel(m, "log_prob", predict<Prediction::kLogProb>);
+  bind_kernel(m, "predict", predict<Prediction::kClass>);
   bind_kernel(m, "gev_forward", gev_forward);
   bind_kernel(m, "gev_backward", gev_backward);
   m.def("saved_size", [](Index blocks, Index units, Index terms) {

@@ -17,6 +17,9 @@ _PLANS = {
     "squash": operations.RowMap,
     "gev": gev.GEVLoss,
     "noisy": noisy.NoisyLoss,
+    "prob": operations.Prediction,
+    "log_prob": operations.Prediction,
+    "predict": operations.Prediction,
 }
 
 

@@ -169,7 +169,7 @@ def _strip(
             direct = columns.alpha * dz if NET.learn_scale else dz
             dx = tl.where(tile.masked, dz, add_product(direct, du, back, C))
         if d_x is not None:
-            store_tile(call, d_x, rows, tile, through_cap(call, tile, dx, C))
+            store_tile(d_x, call.logits, rows, tile, through_cap(call, tile, dx, C))
         if SHARES:
             X_DIGITS: tl.constexpr = min(C.digits.logits, C.digits.small)
             dz = tl.where(tile.masked, 0.0, dz)

@@ -15,7 +15,10 @@ HEADER = tl.constexpr(config.HEADER)
 
 
 class Operands(NamedTuple):
-    """The tensors of a call, or None. A map's upstream gradient comes as the target."""
+    """The tensors of a call, or None.
+
+    A map's upstream gradient comes as the target, and so do a prediction's allowed classes.
+    """
 
     x: Any
     target: Any

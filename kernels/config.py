@@ -236,7 +236,7 @@ class Config(NamedTuple):
     capped: bool
     # The launches that come before the loss leave the rest as they are, and so serve every loss.
     whole: bool = False  # whether a row is one tile, which stays in registers
-    target: str = "none"  # or "labels", "probabilities" or "gradient" (of a map's result)
+    target: str = "none"  # or "labels", "probabilities", "gradient" (of a map) or "allowed"
     dense: bool = False  # whether the target is read as a mass on every class
     smoothed: bool = False
     fixed: int = 0  # 1 if a logit of 0 follows the last column, as under "softmax+"
@@ -244,3 +244,4 @@ class Config(NamedTuple):
     terms: int = 0
     pinned: bool = False
     differentiable: bool = False
+    predicts: bool = False  # whether the result is a prediction, which covers the fixed class

@@ -135,7 +135,7 @@ def finish(
             store_losses(losses, scratch + subtotals, rows, for_live(rows, closed.loss))
             if C.net is not None and C.differentiable:
                 small_backward(call, rows, closed.dc, record, C)
-            elif C.net is not None:  # `saved` is wholly written
+            elif C.net is not None and not C.predicts:  # `saved` is wholly written
                 zeros = tl.full((C.tiles.small_rows, C.net.lanes), 0, C.acc)
                 store_adjoints(call, rows, record, zeros, zeros, C)
     elif total is not None:
@@ -154,11 +154,11 @@ def finish(
 
 
 @triton.jit
-def store_tile(call: Call, out: tensor, rows: Rows, tile: Tile, values: tensor) -> None:
-    """Into a contiguous array in the shape of the logits."""
+def store_tile(out: tensor, width: tensor, rows: Rows, tile: Tile, values: tensor) -> None:
+    """Into a contiguous array of `width` columns."""
     column = tile.columns.index[None, :]
-    mask = rows.inside[:, None] & (column < call.logits)
-    store_rounded(row_at(out, rows, call.logits)[:, None] + column, values, mask)
+    mask = rows.inside[:, None] & (column < width)
+    store_rounded(row_at(out, rows, width)[:, None] + column, values, mask)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -174,13 +174,14 @@ def emit(
     VALUE: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Reads the logits and writes a map's result. A program has one tile."""
+    """Reads the logits and writes a map's result, or probabilities. A program has one tile."""
     call = Call(ops, sizes, *unpack(ops.saved, sizes, n, (smoothing, z_loss, softcap, eps), C))
-    strips = (call.logits + (C.tiles.columns - 1)) // C.tiles.columns
+    width = call.logits + C.fixed
+    strips = (width + (C.tiles.columns - 1)) // C.tiles.columns
     rows = read_rows(call, tl.program_id(0) // strips, C.tiles.rows, C)
     start = tl.program_id(0) % strips * C.tiles.columns
     tile = read_tile(call, rows, hold(call, rows, C), start, C)
-    state = recall(call.state, rows, C).fields if C.net is None else ()
-    store_tile(call, result, rows, tile, VALUE(call, state, tile, C))
+    state = recall(call.state, rows, C).fields if C.net is None or C.predicts else ()
+    store_tile(result, width, rows, tile, VALUE(call, state, tile, C))
     if tl.program_id(0) == 0:
         store_divisor(ops.saved, tl.full((), 1, C.acc))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from legendretron_fast._core.checks import check_labels
 from legendretron_fast._ops import plan
-from legendretron_fast._ops.operations import result_shape
+from legendretron_fast._ops.operations import prediction_like, result_shape
 from legendretron_fast._ops.plan import Gradients, empty_gradient
 from legendretron_fast._options import Options, accumulator, class_count
 
@@ -133,3 +133,33 @@ class RowMap(RowLoss):
         ops = Operands._make((*_as_loss(self.operation, operands), saved))._replace(target=grad)
         grads = self._backward(grad, ops, _as_loss(self.operation, needs), None)
         return tuple([grads[place] for place in _PLACES[self.operation]])
+
+
+class Prediction(plan.Plan):
+    def __init__(self, operation: str, operands: plan.Operands, options: Options) -> None:
+        input = operands[0]
+        # The best class leaves as a row's loss would.
+        self.operation, self.options = operation, options._replace(reduction="none")
+        self.shape, self.dtype = prediction_like(operation, input, options)
+        self.wide = accumulator(input.dtype)
+        self.saved_size = problem.saved_size(operation, self._named(operands, None), options)
+        self.heeds_tf32 = operands[1] is not None and input.dtype is torch.float32
+        self.pipelines: dict[bool, Pipeline] = {}
+
+    def _named(self, operands: plan.Operands, saved: Tensor | None) -> Operands:
+        x, rows, scalars, link, allowed = operands
+        link = None if self.operation == "predict" else link
+        return Operands(x, allowed, None, rows, scalars, link, saved)
+
+    def predict(self, operands: plan.Operands) -> Tensor:
+        input = operands[0]
+        saved = input.new_empty(self.saved_size, dtype=self.wide)
+        ops, key = self._named(operands, saved), self.heeds_tf32 and runtime.allows_tf32()
+        pipeline = self.pipelines.get(key)
+        if pipeline is None:
+            described = problem.describe(self.operation, ops, self.options, False)
+            pipeline = self.pipelines[key] = Pipeline(described).forward()
+        result = input.new_empty(self.shape, dtype=self.dtype)
+        scratch = saved.new_empty(pipeline.scratch) if pipeline.scratch else saved
+        pipeline.run(Buffers(ops, scratch, result), operands)
+        return result

@@ -62,10 +62,13 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
     """Of a pass. In a map's backward pass, `ops.target` is the upstream gradient."""
     x, target, shard, is_map = ops.x, ops.target, options.shard, operation != "loss"
     n, logits = x.shape
-    fixed = 0 if is_map else holds_fixed_class(options)
+    predicts = operation in losses.PREDICTIONS
+    fixed = 0 if is_map and not predicts else holds_fixed_class(options)
     x_stride, target_stride, kind = _row_stride(x), 0, "none"
     if target is not None and target.is_floating_point():
         target_stride, kind = _row_stride(target), "gradient" if is_map else "probabilities"
+    elif target is not None and predicts:
+        target_stride, kind = _row_stride(target), "allowed"
     elif target is not None:
         kind = "labels"
     smoothing, z_loss = map(float, (0, 0) if is_map else (options.label_smoothing, options.z_loss))
@@ -98,6 +101,7 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
         terms=terms,
         pinned=options.pinned and terms > 0,
         differentiable=differentiable and (net is not None or terms > 0),
+        predicts=predicts,
     )
     sizes = Sizes(
         logits=logits,

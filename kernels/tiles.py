@@ -125,10 +125,25 @@ def hold(call: Call, rows: Rows, C: tl.constexpr) -> "Any":
 
 
 @triton.jit
+def read_allowed(call: Call, rows: Rows, column: tensor, C: tl.constexpr) -> tensor:
+    stride = call.sizes.target_stride
+    pointer = row_at(call.ops.target, rows, stride if C.fixed else stride // C.align * C.align)
+    mask = rows.inside[:, None] & (column < call.logits + C.fixed)[None, :]
+    return tl.load(pointer[:, None] + column[None, :], mask, other=0) != 0
+
+
+@triton.jit
 def read_tile(call: Call, rows: Rows, held: "Any", start: tensor, C: tl.constexpr) -> Tile:
     columns = read_columns(call, start, C)
     logits = held if C.whole else read_logits(call, rows, columns.index, C)
-    return form_tile(call, logits, held, columns, C)
+    tile = form_tile(call, logits, held, columns, C)
+    if C.target == "allowed":
+        z = tile.z
+        if C.fixed:  # which may be all that is allowed in a row of NaN
+            z = tl.where((columns.index == call.logits)[None, :], 0.0, z)
+        z = tl.where(read_allowed(call, rows, columns.index, C), z, -INF)
+        tile = Tile(columns, tile.x, tile.masked, z, z != -INF)
+    return tile
 
 
 @triton.jit

@@ -51,14 +51,14 @@ def whole_rows(
 
     tile = read_tile(call, rows, held, 0, C)
     if VALUE is not None:
-        store_tile(call, out, rows, tile, VALUE(call, closed.fields, tile, C))
+        store_tile(out, call.logits, rows, tile, VALUE(call, closed.fields, tile, C))
     else:
         store_losses(losses, scratch, rows, for_live(rows, closed.loss))
         if out is not None:
             g = for_live(rows, 1 / tl.full((), expected, C.acc))
             mass = read_mass(call, rows, tile, C) if C.dense else g
             dz = logits_gradient(call, rows, closed.fields, g, tile, mass, GRADIENT, C)
-            store_tile(call, out, rows, tile, through_cap(call, tile, dz, C))
+            store_tile(out, call.logits, rows, tile, through_cap(call, tile, dz, C))
     if scratch is None:  # noqa: SIM102 (decided when compiling: no reduction follows)
         if tl.program_id(0) == 0:
             store_divisor(ops.saved, tl.full((), 1, C.acc))

@@ -176,6 +176,35 @@ class Canonical final : public RowLoss {
     }
   }
 
+  int terms() const { return terms_; }
+  Real log_weight(int k) const { return a_[k]; }
+  Real rate(int k) const { return s_[k]; }
+
+  // The τ at which logsumexp_k(logs_k − s_k τ) = 0, and the terms there. The function is convex
+  // and decreasing, and the start is left of its root, so Newton's steps only go right.
+  Real root(const Real* logs, Real* shares) const {
+    constexpr int kMostSteps = 64;
+    Real tau = logs[0] / s_[0];
+    for (int k = 1; k < terms_; ++k) tau = max(tau, logs[k] / s_[k]);
+    for (int count = 1;; ++count) {
+      Real total = 0, slope = 0;
+      for (int k = 0; k < terms_; ++k) {
+        shares[k] = exp(logs[k] - s_[k] * tau);
+        total += shares[k];
+        slope += s_[k] * shares[k];
+      }
+      const Real step = log(total) * total / slope, before = tau;
+      tau += step;
+      // What remains is of the order of s · step², with s below the largest rate.
+      Real largest_move = 0;
+      for (int k = 0; k < terms_; ++k) largest_move = max(largest_move, s_[k] * step);
+      if (!(largest_move * largest_move > kEpsilon) || tau == before || count == kMostSteps) {
+        for (int k = 0; k < terms_; ++k) shares[k] *= 1 - s_[k] * step;
+        return tau;
+      }
+    }
+  }
+
  private:
   static constexpr Real kLowestRawRate = -80;  // as in reference/canonical.py
 
@@ -233,31 +262,6 @@ class Canonical final : public RowLoss {
   void raise(RowState& state, Real top) const {
     for (int k = 0; k < terms_; ++k) term(state, k) = shifted(term(state, k), k, state.top - top);
     state.top = top;
-  }
-
-  // The τ at which logsumexp_k(logs_k − s_k τ) = 0, and the terms there. The function is convex
-  // and decreasing, and the start is left of its root, so Newton's steps only go right.
-  Real root(const Real* logs, Real* shares) const {
-    constexpr int kMostSteps = 64;
-    Real tau = logs[0] / s_[0];
-    for (int k = 1; k < terms_; ++k) tau = max(tau, logs[k] / s_[k]);
-    for (int count = 1;; ++count) {
-      Real total = 0, slope = 0;
-      for (int k = 0; k < terms_; ++k) {
-        shares[k] = exp(logs[k] - s_[k] * tau);
-        total += shares[k];
-        slope += s_[k] * shares[k];
-      }
-      const Real step = log(total) * total / slope, before = tau;
-      tau += step;
-      // What remains is of the order of s · step², with s below the largest rate.
-      Real largest_move = 0;
-      for (int k = 0; k < terms_; ++k) largest_move = max(largest_move, s_[k] * step);
-      if (!(largest_move * largest_move > kEpsilon) || tau == before || count == kMostSteps) {
-        for (int k = 0; k < terms_; ++k) shares[k] *= 1 - s_[k] * step;
-        return tau;
-      }
-    }
   }
 
   // The terms of φ relative to the largest, so that log φ is right where φ underflows.

@@ -52,4 +52,21 @@ class Prefetcher {
   int next_ = 0, count_ = 0;
 };
 
+// One row of a tensor, which a loop over another row's classes fetches in step with them.
+class RowAhead {
+ public:
+  RowAhead() = default;  // fetches nothing new
+  RowAhead(const Matrix& tensor, Index row)
+      : size_(element_bytes(tensor.dtype)),
+        start_(std::uintptr_t(tensor.data) + row * tensor.stride * size_) {}
+
+  LF_INLINE void fetch(Index col) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(start_ + col * size_), 0, 2);
+  }
+
+ private:
+  Index size_ = 0;
+  std::uintptr_t start_ = std::uintptr_t(&kInf);
+};
+
 }  // namespace lf::LF_TARGET

@@ -7,7 +7,8 @@ A forward pass is one or two stages. A stage has three functions:
     close(call, rows, part, earlier, C) -> Closed   the loss, and the row's state
 
 `earlier` is the `Closed` of the stage before. From the last stage's fields and one tile, the other
-functions give g times the gradient in z, the derivative in the target's mass, and a map's result:
+functions give g times the gradient in z, the derivative in the target's mass, and the result of a
+map or a prediction:
 
     gradient(call, rows, state, g, tile, mass, C)
     class_loss(call, state, tile, mass, C)
@@ -27,7 +28,7 @@ from typing import Any, NamedTuple
 from legendretron_fast._options import Options
 
 from ..records import add_parts
-from . import canonical, entmax, hinge, identity, softmax
+from . import best, canonical, entmax, hinge, identity, softmax
 
 _MOST_PULL_LANES = 64  # of the canonical link's one vector for each term, for the registers' sake
 
@@ -143,7 +144,23 @@ _PULLBACK = Stage(identity.sweep, add_parts, identity.close, 0, 1)
 _NET = Plug((), identity.gradient, None, identity.value, _PULLBACK, dense=True)
 
 
+PREDICTIONS = ("prob", "log_prob", "predict")
+
+
+def _prediction(operation: str, options: Options, form: Form) -> Plug:
+    if operation == "predict":
+        return Plug((Stage(best.sweep, best.merge, best.close, 2),), None)
+    if not form.terms:
+        value = softmax.prob if operation == "prob" else softmax.log_prob
+        return Plug(_softmax(options, form).stages, None, value=value)
+    value = canonical.prob if operation == "prob" else canonical.value
+    stage = _moments(canonical.close_root, form.terms)
+    return Plug((stage,), None, value=value, light=form.terms <= 4)
+
+
 def choose(operation: str, options: Options, form: Form) -> Plug:
+    if operation in PREDICTIONS:
+        return _prediction(operation, options, form)
     if operation == "net":
         return _NET
     if options.loss not in (_LOSSES if operation == "loss" else _SQUASHES):

@@ -270,6 +270,18 @@ def value(call: Call, state: "Fields", tile: Tile, C: tl.constexpr) -> tensor:
 
 
 @triton.jit
+def prob(call: Call, state: "Fields", tile: Tile, C: tl.constexpr) -> tensor:
+    a, s = read_terms(call, C)
+    below = tile.z - state[0][:, None]
+    total = below
+    for k in tl.static_range(len(s)):
+        at_top = fma(-s[k], state[1], a[k]) * LOG2_E
+        term = tl.exp2(fma(s[k] * LOG2_E, below, at_top[:, None]))
+        total = term if k == 0 else total + term
+    return tl.where(tile.open, total, 0.0)
+
+
+@triton.jit
 def class_loss(call: Call, state: "Fields", tile: Tile, mass: tensor, C: tl.constexpr) -> tensor:
     if C.variant == "fenchel_young":
         score = tl.where(tile.open, _shifted(state, tile), -INF)

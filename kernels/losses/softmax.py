@@ -104,5 +104,16 @@ def gradient(
 
 
 @triton.jit
+def prob(call: Call, state: "Fields", tile: Tile, C: tl.constexpr) -> tensor:
+    """Without a target a row's mass is 1, so the scale is 1 / Σ e."""
+    return state[1][:, None] * exp(tile.z - state[0][:, None])
+
+
+@triton.jit
+def log_prob(call: Call, state: "Fields", tile: Tile, C: tl.constexpr) -> tensor:
+    return (tile.z - state[0][:, None]) - state[2][:, None]
+
+
+@triton.jit
 def class_loss(call: Call, state: "Fields", tile: Tile, mass: tensor, C: tl.constexpr) -> tensor:
     return counted(mass, (state[0][:, None] - tile.z) + state[2][:, None])

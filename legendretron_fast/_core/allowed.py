@@ -22,11 +22,13 @@ def expanded(allowed: Tensor, scores: Tensor, shape: Sequence[int], dim: int) ->
             f"allowed must broadcast to the probabilities' shape {tuple(shape)}, with the classes "
             f"in dimension {dim}; got {tuple(allowed.shape)}"
         )
-    allowed = allowed.expand(*shape)
-    if readable(allowed) and not (open_rows := allowed.any(dim)).all():
-        row = (~open_rows).nonzero()[0].tolist()
-        raise ValueError(f"allowed must keep a class in every row, but keeps none in row {row}")
-    return allowed
+    whole = allowed.expand(*shape)
+    if readable(allowed) and whole.numel():
+        open_rows = allowed[(None,) * (len(shape) - allowed.dim())].any(dim)
+        if not open_rows.all():
+            row = (~open_rows).nonzero()[0].tolist()
+            raise ValueError(f"allowed must keep a class in every row, but keeps none in row {row}")
+    return whole
 
 
 def rule_out(scores: Tensor, allowed: Tensor | None, named: int = 1) -> Tensor:

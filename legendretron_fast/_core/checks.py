@@ -168,6 +168,30 @@ def check_squash(input: Tensor, link: Tensor | None, options: Options) -> None:
         _check_link(input, link, options)
 
 
+def check_prediction(
+    input: Tensor,
+    rows: Tensor | None,
+    scalars: Tensor | None,
+    link: Tensor | None,
+    allowed: Tensor | None,
+    options: Options,
+) -> None:
+    n, logits = _check_input(input, options)
+    if rows is not None or scalars is not None or link is None:
+        _check_net(input, rows, scalars, options)
+    if link is not None or TRAITS[options.loss].link:
+        _check_link(input, link, options)
+    if allowed is not None:
+        shape = n, class_count(logits, options)
+        if allowed.dtype is not torch.bool or allowed.shape != shape:
+            raise ValueError(
+                f"allowed must be boolean and of shape {shape}, got {allowed.dtype} and "
+                f"{tuple(allowed.shape)}"
+            )
+        if allowed.device != input.device:
+            raise _device_error("allowed", allowed, input)
+
+
 def check_loss(
     input: Tensor,
     target: Tensor,

@@ -1,12 +1,17 @@
 """The one place that chooses among the backends, and what each of them offers.
 
-There are five operations:
+Five operations have a backward pass:
 
     loss    (input, target, weight, rows, scalars, link)   the row losses, reduced
     net     (input, rows, scalars)                         z, after the softcap
     squash  (input, link)                                  p for entmax, log p for "canonical"
     gev     (input, target, weight, pos_weight)            the elementwise losses, reduced
     noisy   (input, target, weight, sources, rates)        the noisy-label loss, reduced
+
+Three are predictions, of (input, rows, scalars, link, allowed), and have only `Plan.predict`:
+
+    prob, log_prob   (N, C), with the fixed class of "softmax+", from a net, a link or both
+    predict          (N,) int64, from a net: `torch.argmax` of z, or −1 where no class is allowed
 
 A backend is a module with three functions:
 
@@ -20,6 +25,7 @@ Operands arrive checked. `input` is (N, K) with unit column stride and any row s
 probability target, which may have any float dtype. Labels are contiguous int64. Class weights,
 `rows`, `scalars` and `link` are contiguous, in the accumulator's dtype, or None. `grad` has the
 result's shape, any float dtype and any strides. No backend writes to an operand, `grad` or `saved`.
+`allowed` is None, or boolean (N, C) and strided as `input` may be. Where it is false, z is −inf.
 For `gev`, `input` and `target` are contiguous and of one shape, and element i of them, flattened,
 has weight `weight[i % len(weight)]`; `pos_weight` likewise.
 

@@ -1,6 +1,6 @@
 """The C++ backend: allocates the outputs and calls the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from ..reference.noise_table import SLOTS, Table
 from ..reference.noisy import evidence_size
 from . import early
 from .extension import native
-from .operations import result_shape
+from .operations import prediction_like, result_shape
 from .plan import Gradients, Operands, Plan, TablePlan, empty_gradient, empty_gradients, pattern
 
 # Up to this size of the net's rows, or without a net of one row of logits, a thread's working set
@@ -178,6 +178,17 @@ class _Noisy(_Plan):
         return self.backward(grad, saved, operands, needs)
 
 
+class _Prediction(Plan):
+    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
+        self.options, self.kernel = options, getattr(native, operation)
+        self.result = pattern(*prediction_like(operation, operands[0], options), operands[0].device)
+
+    def predict(self, operands: Operands) -> Tensor:
+        result = torch.empty_like(self.result)
+        self.kernel(self.options, torch.get_num_threads(), None, *operands, result)
+        return result
+
+
 class _TablePlan(TablePlan):
     def __init__(self, rows: int, dtype: torch.dtype, device: torch.device) -> None:
         self.sources = pattern([rows, SLOTS], torch.int64, device)
@@ -205,5 +216,7 @@ def table_plan(table: Table, rows: int, dtype: torch.dtype) -> TablePlan:
 
 
 def plan(operation: str, operands: Operands, options: Options) -> Plan:
+    kinds: dict[str, Callable[..., Plan]]
     kinds = {"loss": _Loss, "net": _Plan, "squash": _Plan, "gev": _GEV, "noisy": _Noisy}
+    kinds |= dict.fromkeys(("prob", "log_prob", "predict"), _Prediction)
     return kinds[operation](operation, operands, options)

@@ -1,4 +1,4 @@
-"""The five fused operations, and how their operands are made fit for a backend."""
+"""The fused operations, and how their operands are made fit for a backend."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,8 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.checks import check_gev, check_loss, check_net, check_noisy, check_squash
-from .._options import Options, accumulator
+from .._core.checks import (
+    check_gev,
+    check_loss,
+    check_net,
+    check_noisy,
+    check_prediction,
+    check_squash,
+)
+from .._options import Options, accumulator, class_count
 from .plan import Operands
 
 
@@ -22,6 +29,15 @@ def result_shape(operation: str, input: Tensor, options: Options) -> Sequence[in
     if operation in ("loss", "gev", "noisy") and options.reduction != "none":
         return ()
     return input.shape[:1] if operation in ("loss", "noisy") else input.shape
+
+
+def prediction_like(
+    operation: str, input: Tensor, options: Options
+) -> tuple[Sequence[int], torch.dtype]:
+    """The shape and the dtype of a prediction."""
+    if operation == "predict":
+        return input.shape[:1], torch.int64
+    return (input.shape[0], class_count(input.shape[1], options)), options.out_dtype or input.dtype
 
 
 def _by_row(matrix: Tensor) -> Tensor:
@@ -43,6 +59,11 @@ def _conform_loss(input: Tensor, target: Tensor, *parameters: Tensor | None) -> 
 def _conform_map(input: Tensor, *parameters: Tensor | None) -> Operands:
     dtype = accumulator(input.dtype)
     return _by_row(input), *[_packed(p, dtype) for p in parameters]
+
+
+def _conform_prediction(input: Tensor, *others: Tensor | None) -> Operands:
+    *parameters, allowed = others
+    return *_conform_map(input, *parameters), None if allowed is None else _by_row(allowed)
 
 
 def _conform_noisy(
@@ -92,3 +113,13 @@ NOISY = Operation(
 )
 
 OPERATIONS = (LOSS, NET, SQUASH, GEV, NOISY)
+
+PROB, LOG_PROB, PREDICT = PREDICTIONS = [
+    Operation(
+        name,
+        "Tensor input, Tensor? rows, Tensor? scalars, Tensor? link, Tensor? allowed",
+        check_prediction,
+        _conform_prediction,
+    )
+    for name in ("prob", "log_prob", "predict")
+]

@@ -38,6 +38,10 @@ class Plan:
         """The gradients for `grad`, made in place of those that were `prepared`."""
         raise NotImplementedError
 
+    def predict(self, operands: Operands) -> Tensor:
+        """A prediction's result. Its plan has this method alone."""
+        raise NotImplementedError
+
 
 class TablePlan:
     """The steps of `reference/noise_table.py`, for batches of one size.

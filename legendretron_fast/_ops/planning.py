@@ -38,6 +38,9 @@ class _Conforming(Plan):
     ) -> Gradients:
         return self.plan.backward(grad, saved, self.conform(*operands), needs)
 
+    def predict(self, operands: Operands) -> Tensor:
+        return self.plan.predict(self.conform(*operands))
+
 
 def _new_plan(
     operation: Operation, operands: Operands, options: Options, needs: Sequence[bool]

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._core.checks import check_labels
 from .._options import Options, accumulator, class_count
-from ..reference import gev, noisy, pipeline
+from ..reference import gev, noisy, pipeline, prediction
 from ..reference.noise_table import Table, look_up, settle, tally
+from .operations import prediction_like
 from .plan import Gradients, Operands, Plan, TablePlan
 
 _TWINS: dict[str, Callable[..., Tensor]] = {
@@ -19,7 +20,14 @@ _TWINS: dict[str, Callable[..., Tensor]] = {
     "squash": pipeline.squash,
     "gev": gev.twin,
     "noisy": noisy.loss,
+    "prob": prediction.prob,
+    "log_prob": prediction.log_prob,
+    "predict": prediction.predict,
 }
+
+
+def _without_autocast(input: Tensor) -> Any:
+    return nullcontext() if input.is_meta else torch.autocast(input.device.type, enabled=False)
 
 
 def evaluate(operation: str, operands: Sequence[Any], options: Options) -> Tensor:
@@ -38,9 +46,18 @@ def evaluate(operation: str, operands: Sequence[Any], options: Options) -> Tenso
     # After Triton's forward pass, as in a double backward, a bad label stays a NaN.
     if operation == "loss" and not operands[1].is_floating_point() and options.backend != "triton":
         check_labels(operands[1], class_count(input.shape[1], options), options.ignore_index)
-    device = input.device.type
-    with nullcontext() if input.is_meta else torch.autocast(device, enabled=False):
+    with _without_autocast(input):
         return _TWINS[operation](*wide, options).to(options.out_dtype or input.dtype)
+
+
+def predict(operation: str, operands: Sequence[Any], options: Options) -> Tensor:
+    """A prediction, with the kernels' dtypes."""
+    *floats, allowed = operands
+    input = floats[0]
+    wide = [None if t is None else t.to(accumulator(input.dtype)) for t in floats]
+    with _without_autocast(input):
+        result = _TWINS[operation](*wide, allowed, options)
+    return result.to(prediction_like(operation, input, options)[1])
 
 
 def saved_by(operation: str, operands: Sequence[Any], options: Options) -> Tensor:
@@ -92,6 +109,9 @@ class _Plan(Plan):
         self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
     ) -> Gradients:
         return differentiate(self.operation, grad, operands, self.options, needs)
+
+    def predict(self, operands: Operands) -> Tensor:
+        return predict(self.operation, operands, self.options)
 
 
 def plan(operation: str, operands: Operands, options: Options) -> Plan:

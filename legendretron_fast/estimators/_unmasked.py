@@ -34,5 +34,5 @@ def without_masks(loss: Any, logits: Tensor) -> Any:
             x = block_map(x, *block, options.learn_scale)
         return x
 
-    plain._link_input = net
+    plain._link_input, plain._fused = net, lambda *_: None
     return plain

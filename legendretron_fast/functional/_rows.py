@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from .._core.allowed import expanded
 from .._core.checks import FLOATS
 from .._core.shapes import as_rows, class_dim
-from .._ops.operations import LOSS, Operation
-from .._options import Options
+from .._ops import predictions
+from .._ops.operations import LOSS, PREDICT, Operation
+from .._options import Options, class_count
 from ..autograd import _apply
 
 
@@ -67,3 +69,30 @@ def row_map(
     rows = moved.unsqueeze(0).flatten(0, -2)
     result = _apply(operation, (rows, *parameters), with_result_dtype(options, input))
     return result.view(moved.shape).movedim(-1, dim)
+
+
+def row_prediction(
+    operation: Operation,
+    input: Tensor,
+    learned: tuple[Tensor | None, ...],
+    allowed: Tensor | None,
+    options: Options,
+    dim: int,
+) -> Tensor:
+    """A fused prediction along `dim`, from the net's rows and scalars and the link."""
+    rows, others = input, None
+    if not (input.dim() == 2 and dim == 1):
+        rows, _, others = as_rows(input, None, dim)
+    options = with_result_dtype(options, input)
+    if allowed is not None:
+        operation.check(rows, *learned, None, options)  # a fault of the logits' comes first
+        shape = list(input.shape)
+        shape[dim] = class_count(shape[dim], options)
+        allowed = as_rows(expanded(allowed, input, shape, dim), None, dim)[0]
+    result = predictions.run(operation, (rows, *learned, allowed), options)
+    if others is None:
+        return result
+    if operation is PREDICT:
+        return result.view(others)
+    result = result.view(*others, result.shape[1]).movedim(-1, dim)
+    return result.contiguous() if learned[-1] is None else result  # as torch's softmax has it

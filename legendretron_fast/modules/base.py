@@ -140,7 +140,10 @@ class MulticlassLoss(Loss, LoadsWhole):
                 no class in a row. On a GPU or under `torch.compile`, such a row predicts −1.
         """
         with torch.no_grad():
-            return best_class(self._scores(input), allowed, self.class_dim)
+            return self._best(input, allowed)
+
+    def _best(self, input: Tensor, allowed: Tensor | None) -> Tensor:
+        return best_class(self._scores(input), allowed, self.class_dim)
 
     def extra_repr(self) -> str:
         names = "reduction", "ignore_index", "label_smoothing", "z_loss", "softcap", "backend"

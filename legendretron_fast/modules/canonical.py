@@ -141,8 +141,7 @@ class CanonicalLinkLoss(LearnedLoss):
     def _link_input(self, input: Tensor) -> Tensor:
         return pipeline.net(self._scores(input), None, None, self._options())
 
-    def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Log-probabilities, in the shape of `input`. It takes and raises what `predict` does."""
+    def _log_prob(self, input: Tensor, allowed: Tensor | None) -> Tensor:
         scores = rule_out(self._scores(input), allowed, self.class_dim)
         return row_map(SQUASH, scores, (self.link,), self._options(), self._dim(input))
 

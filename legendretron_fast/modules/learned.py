@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 from .._core.checks import check_count
 from .._core.versioned import Versioned
+from .._ops.operations import LOG_PROB, PROB, Operation
+from .._ops.predictions import can_fuse
 from .._options import MAX_TERMS, accumulator
+from ..functional._rows import row_prediction
 from ..reference import canonical
 from .base import MulticlassLoss
 from .start import draw, paper
@@ -93,12 +96,32 @@ class LearnedLoss(MulticlassLoss, Versioned):
         """z: the logits after the softcap and the net."""
         raise NotImplementedError
 
-    def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
+    def _fused(self, operation: Operation, input: Tensor, allowed: Tensor | None) -> Tensor | None:
+        """A prediction in one operation, or None if it may have to be differentiated."""
+        dim, learned = self._dim(input), self._learned()
+        if not can_fuse((input, *learned)):
+            return None
+        if learned[0] is None:  # or else the net knows the class count
+            self._with_all_classes(input)
+        return row_prediction(operation, input, learned, allowed, self._options(), dim)
+
+    def _log_prob(self, input: Tensor, allowed: Tensor | None) -> Tensor:
+        """`log_prob`, from differentiable parts."""
         raise NotImplementedError
+
+    def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
+        """Log-probabilities, in the shape of `input` but with all C classes under "softmax+".
+
+        It takes and raises what `predict` does. Under `torch.no_grad()`, this and `prob` are fused.
+        """
+        fused = self._fused(LOG_PROB, input, allowed)
+        return self._log_prob(input, allowed) if fused is None else fused
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Probabilities, in the shape of `log_prob`'s. It takes and raises what `predict` does."""
-        return self.log_prob(input, allowed=allowed).exp()
+        inherited = type(self).log_prob is LearnedLoss.log_prob  # or else follow the subclass's
+        fused = self._fused(PROB, input, allowed) if inherited else None
+        return self.log_prob(input, allowed=allowed).exp() if fused is None else fused
 
     def _identity(self) -> dict[str, int]:
         return {"num_classes": self.num_classes}

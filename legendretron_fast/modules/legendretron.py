@@ -10,7 +10,7 @@ from .._core.allowed import rule_out
 from .._core.checks import check_choice, check_loss, check_net_size
 from .._core.net_layout import scalar_count
 from .._core.shapes import as_rows
-from .._ops.operations import NET, SQUASH
+from .._ops.operations import NET, PREDICT, SQUASH
 from .._options import NET_LOSSES, TRAITS, Options, accumulator
 from ..functional._rows import row_map, with_result_dtype
 from . import paper_state
@@ -212,11 +212,11 @@ class LegendreTronLoss(LearnedLoss):
         """
         return row_map(NET, input, (self.rows, self.scalars), self._options(), self._dim(input))
 
-    def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
-        """Log-probabilities, in the shape of `input` but with all C classes under "softmax+".
+    def _best(self, input: Tensor, allowed: Tensor | None) -> Tensor:
+        fused = self._fused(PREDICT, input, allowed)
+        return super()._best(input, allowed) if fused is None else fused
 
-        It takes and raises what `predict` does.
-        """
+    def _log_prob(self, input: Tensor, allowed: Tensor | None) -> Tensor:
         z = rule_out(self._scores(input), allowed, self.class_dim)
         dtype = with_result_dtype(self._options(), input).out_dtype or input.dtype
         if self.link is None:
