@@ -1,60 +1,83 @@
 # Each target sets up what it needs in .venv. It takes Python 3.10 or later, and GCC or Clang.
+# For another Python or compiler: make test VENV=build/other PYTHON=python3.10 CXX=clang++
 PYTHON ?= python3
-BIN := .venv/bin
+export VENV := .venv
+BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
 # SKBUILD_CMAKE_DEFINE=LF_WERROR=ON makes the C++ compiler's warnings errors.
-INSTALL := $(BIN)/python -m pip install --quiet --config-settings=build-dir=build/editable -e
+INSTALL := $(BIN)/python -m pip install --quiet --config-settings=build-dir=$(VENV)/build -e
 # One thread for each worker; the tests of threading ask for more themselves.
 THREADS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 EMULATE := -m pytest -q -n auto --maxprocesses 8 --dist worksteal --emulate 80 90
 OLDEST := build/oldest
+DIST := dist
+ARM_CXX := aarch64-linux-gnu-g++
 
-.PHONY: demo test test-emulated test-oldest lint docs bench sanitize test-install
+.PHONY: demo test test-emulated test-oldest lint docs bench sanitize test-install wheel compile-arm
 
-demo: .venv/core.stamp
+demo: $(VENV)/core.stamp
 	$(BIN)/legendretron-fast demo
 
-test: .venv/dev.stamp
+test: $(VENV)/dev.stamp
 	$(THREADS) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 	$(THREADS) $(BIN)/python $(EMULATE) --chosen
 
-test-emulated: .venv/dev.stamp
+test-emulated: $(VENV)/dev.stamp
 	$(THREADS) $(BIN)/python $(EMULATE)
 
 # The project is not installed there: the Triton backend runs from the checkout, without the C++.
 test-oldest: $(OLDEST)/stamp
 	$(THREADS) $(OLDEST)/bin/python $(EMULATE) --chosen
 
-lint: .venv/dev.stamp
+lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # From scratch, since Sphinx warns only about the pages that it reads.
-docs: .venv/dev.stamp
+docs: $(VENV)/dev.stamp
 	rm -rf build/docs
 	$(BIN)/python -m sphinx -W -q -c docs . build/docs
 	@echo "open build/docs/index.html"
 
-bench: .venv/dev.stamp
+bench: $(VENV)/dev.stamp
 	$(BIN)/pytest bench/cpu/test_speed.py
 
-sanitize: .venv/dev.stamp
+sanitize: $(VENV)/dev.stamp
 	bash .ci/sanitize
 
-test-install: .venv/dev.stamp
+test-install: $(VENV)/dev.stamp
 	bash .ci/test-install
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# The wheel is built from the source archive. auditwheel gives it the oldest tag that it earns.
+wheel: $(VENV)/tools.stamp
+	rm -rf build/archives
+	$(BIN)/pyproject-build --outdir build/archives
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir $(DIST) build/archives/*.whl
+	cp build/archives/*.tar.gz $(DIST)
 
-.venv/core.stamp: $(SOURCES) | $(BIN)/python
+# With this machine's Python headers, which suit any 64-bit Linux.
+compile-arm: $(VENV)/tools.stamp
+	$(BIN)/cmake -S . -B build/arm -DCMAKE_BUILD_TYPE=Release -DLF_WERROR=ON \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=$(ARM_CXX) \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	$(BIN)/cmake --build build/arm
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/core.stamp: $(SOURCES) | $(BIN)/python
 	$(INSTALL) .
 	touch $@
 
-.venv/dev.stamp: $(SOURCES) | $(BIN)/python
+$(VENV)/dev.stamp: $(SOURCES) | $(BIN)/python
 	$(INSTALL) ".[dev]"
-	touch .venv/core.stamp $@
+	touch $(VENV)/core.stamp $@
+
+$(VENV)/tools.stamp: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet auditwheel build cmake nanobind patchelf
+	touch $@
 
 $(OLDEST)/stamp:
 	$(PYTHON) -m venv $(OLDEST)

@@ -1,5 +1,7 @@
 #include "array.h"
 
+#include "runtime.h"
+
 namespace nb = nanobind;
 
 namespace lf {
@@ -30,6 +32,7 @@ void connect_to_torch() {
         "torch has no DLPack exchange table of version 1; it needs to be 2.11 or later");
   }
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+  share_threads_with(reinterpret_cast<const void*>(table->borrow));
 }
 
 bool Array::borrow(nb::handle object) noexcept {

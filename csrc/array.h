@@ -35,7 +35,7 @@ class Array {
   bool valid_ = false;
 };
 
-// Looks up torch.Tensor and its table. Call it once, when the module is imported.
+// Looks up torch.Tensor, its table and its threads. Call it once, when the module is imported.
 void connect_to_torch();
 
 }  // namespace lf

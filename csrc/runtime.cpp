@@ -1,5 +1,7 @@
 #include "runtime.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -78,28 +80,60 @@ class Stack {
 
 thread_local Stack stack;
 
+// What GCC turns `omp parallel` into, which LLVM's and Intel's runtimes export too. Linking a
+// runtime instead would start a second pool of threads wherever torch has another one.
+struct OpenMp {
+  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+  int (*thread_number)();
+  int (*team_size)();
+
+  bool find_in(void* library) {
+    parallel = reinterpret_cast<decltype(parallel)>(dlsym(library, "GOMP_parallel"));
+    thread_number = reinterpret_cast<int (*)()>(dlsym(library, "omp_get_thread_num"));
+    team_size = reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_threads"));
+    return parallel && thread_number && team_size;
+  }
+};
+
+OpenMp omp;
+bool has_omp = false;
+
 }  // namespace
 
-void run_tasks(int count, [[maybe_unused]] int threads, void (*task)(const void*, int),
-               const void* context) {
+void share_threads_with(const void* function) {
+  // In the loader's order, so that a preloaded runtime wins for us as it does for torch.
+  has_omp = omp.find_in(RTLD_DEFAULT);
+  Dl_info info;
+  if (has_omp || !dladdr(function, &info)) return;
+  if (void* library = dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD)) {
+    has_omp = omp.find_in(library);
+  }
+}
+
+void run_tasks(int count, int threads, void (*task)(const void*, int), const void* context) {
   if (count == 1) {
     FlushSubnormals flush;
     return task(context, 0);
   }
   std::exception_ptr error;
   std::mutex guard;
-  // Always the whole team: libgomp ends the threads that a smaller one leaves out.
-#ifdef _OPENMP
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-#endif
-  for (int i = 0; i < count; ++i) {
-    try {
-      FlushSubnormals flush;
-      task(context, i);
-    } catch (...) {
-      const std::lock_guard<std::mutex> lock(guard);
-      error = std::current_exception();
+  auto member = [&] {
+    const int first = has_omp ? omp.thread_number() : 0, step = has_omp ? omp.team_size() : 1;
+    for (int i = first; i < count; i += step) {
+      try {
+        FlushSubnormals flush;
+        task(context, i);
+      } catch (...) {
+        const std::lock_guard<std::mutex> lock(guard);
+        error = std::current_exception();
+      }
     }
+  };
+  if (has_omp) {
+    // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+    omp.parallel([](void* m) { (*static_cast<decltype(member)*>(m))(); }, &member, threads, 0);
+  } else {
+    member();
   }
   if (error) std::rethrow_exception(error);
 }

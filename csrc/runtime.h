@@ -7,6 +7,9 @@
 
 namespace lf {
 
+// Takes the OpenMP runtime of the library that holds `function`. With none, tasks run in turn.
+void share_threads_with(const void* function);
+
 // Runs task(0) … task(count − 1) on up to `threads` threads, with subnormals flushed to zero.
 // Results must depend on `count` alone, never on which thread runs a task.
 void run_tasks(int count, int threads, void (*task)(const void*, int), const void* context);

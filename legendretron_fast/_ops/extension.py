@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-import torch  # noqa: F401  Loaded first, its OpenMP runtime and thread pool become ours too.
+import torch  # noqa: F401  Loaded first, so that its own failures are not taken for ours.
 
 
 class MissingKernelsError(RuntimeError):
