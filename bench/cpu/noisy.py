@@ -12,7 +12,7 @@ import torch
 
 import legendretron_fast as lf
 from legendretron_fast._benchmark import cases, markdown, measure
-from legendretron_fast._benchmark.cases import BASELINE, SHAPES, Problem
+from legendretron_fast._benchmark.cases import SHAPES, Problem
 from legendretron_fast.reference.noise_table import CLAIM, UNIT
 
 
@@ -27,10 +27,10 @@ def full(classes: int) -> lf.NoisyLabelLoss:
 
 def column(problem: Problem, seconds: float) -> list[str]:
     torch.compiler.reset()
-    steps = cases.steps("cross_entropy", problem, ["torch-compiled"])
+    steps = cases.steps("cross_entropy", problem, [cases.COMPILED])
     steps["noisy"] = cases._step(full(problem.classes), *cases._data(problem, binary=False))
     rounds = measure.times(steps, "cpu", seconds)
-    peer = min((rounds[BASELINE], rounds["torch-compiled"]), key=np.median)
+    peer = measure.best_of_torch(rounds)
     peak = measure.peak_bytes(steps["noisy"], "cpu")
     return [
         f"{np.median(peer) * 1e3:.3g}",
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("N", "C"))
     args = parser.parse_args()
     shapes = args.shape or [*SHAPES, (64, 1_000_000)]
-    print(measure.machine("cpu"), end="\n\n")
+    print(measure.level_the_field(), measure.machine("cpu"), end="\n\n")
     names = [
         "The faster of torch's, ms",
         "`NoisyLabelLoss`, × that",

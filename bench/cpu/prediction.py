@@ -1,8 +1,8 @@
 """Time prediction without gradients, against torch's softmax and argmax of the same logits.
 
-MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 python bench/cpu/prediction.py
+python bench/cpu/prediction.py
 
-Those settings spare torch its page faults. With ATEN_CPU_CAPABILITY=avx2, both sides use AVX2.
+With ATEN_CPU_CAPABILITY=avx2, both sides use AVX2.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import torch
 
 import legendretron_fast as lf
 from legendretron_fast._benchmark import markdown, measure
-from legendretron_fast._ops.extension import native
 
 LOSSES = {
     "The net's": lf.LegendreTronLoss,
@@ -45,10 +44,8 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     args = parser.parse_args()
     shapes = args.shape or [(64, 1000), (4096, 1000), (1024, 32768), (1, 131072)]
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        native.use_instruction_set("avx2")
     torch.manual_seed(0)
-    print(measure.machine("cpu"), end="\n\n")
+    print(measure.level_the_field(), measure.machine("cpu"), end="\n\n")
     columns = [column(*shape, getattr(torch, args.dtype), args.seconds) for shape in shapes]
     header = ["Rows × classes", *(f"{n:,} × {c:,}" for n, c in shapes)]
     print(markdown.table(header, [[name, *(c[name] for c in columns)] for name in columns[0]]))

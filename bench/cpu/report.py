@@ -1,63 +1,83 @@
-"""Print every loss's CPU time as a multiple of torch's, under both states of the allocator.
+"""Print every loss's CPU time, as a multiple of the faster of torch's eager and compiled loss.
 
-python bench/cpu/report.py [--processes 3]
+python bench/cpu/report.py [--processes 3] [--allocator default]
 
-Each figure is the median over fresh processes of `legendretron-fast bench`, with their range.
-Whether glibc gives torch's large temporaries back to the system differs from process to process.
+Each figure is the median over fresh processes, with their range. With ATEN_CPU_CAPABILITY=avx2,
+both sides use AVX2; give that run its own TORCHINDUCTOR_CACHE_DIR.
 """
 
 import argparse
-import json
-import os
+import multiprocessing
 import statistics
-import subprocess
-import sys
-from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 
-from legendretron_fast._benchmark import markdown
-from legendretron_fast._benchmark.cases import SHAPES
-from legendretron_fast._train.named_losses import NAMES
+import numpy as np
+import torch
 
-# The second never returns freed memory, so no step pays for page faults. It is torch's best case.
-ALLOCATORS = {
-    "default": {},
-    "retaining": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)},
-}
+from legendretron_fast._benchmark import cases, markdown, measure
+from legendretron_fast._train.named_losses import NAMES, is_binary
+
+# The noisy-label loss has a benchmark of its own, with a full table.
+LOSSES = [name for name in NAMES if name != "noisy_label"]
+IN_BFLOAT16 = "legendretron", "canonical", "cross_entropy"
 
 
-def bench(allocator: str, losses: list[str], seconds: float) -> list[dict]:
-    command = [sys.executable, "-m", "legendretron_fast", "bench", "--device", "cpu", "--json"]
-    command += ["--against", "--seconds", str(seconds), "--loss", *losses]
-    output = subprocess.check_output(command, env={**os.environ, **ALLOCATORS[allocator]})
-    return json.loads(output)["results"]
+def cells(losses: list[str], problem: cases.Problem, seconds: float) -> dict[str, float]:
+    """Losses that share torch's peer take turns with it."""
+    torch.compiler.reset()
+    steps = cases.steps(losses[0], problem, [cases.COMPILED])
+    del steps["fused"]
+    steps |= {loss: cases.steps(loss, problem)["fused"] for loss in losses}
+    rounds = measure.times(steps, "cpu", seconds)
+    best = measure.best_of_torch(rounds)
+    dtype = ", bfloat16" if problem.dtype is torch.bfloat16 else ""
+    found = {f"`{loss}`{dtype}": float(np.median(rounds[loss] / best)) for loss in losses}
+    if is_binary(losses[0]):
+        return found
+    peers = {f"Eager{dtype}, ms": cases.BASELINE, f"Compiled{dtype}, ms": cases.COMPILED}
+    return {name: 1e3 * float(np.median(rounds[peer])) for name, peer in peers.items()} | found
 
 
-def cell(values: list[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}}–{max(values):{form}})"
+def one_process(args: argparse.Namespace) -> tuple[str, list[dict[str, float]]]:
+    """The machine, and a column for each shape."""
+    allocator = measure.level_the_field(args.allocator == "retaining")
+    groups = [
+        ([loss for loss in args.loss if not is_binary(loss)], torch.float32),
+        ([loss for loss in args.loss if is_binary(loss)], torch.float32),
+        ([loss for loss in args.loss if loss in IN_BFLOAT16], torch.bfloat16),
+    ]
+    columns: list[dict[str, float]] = [{} for _ in cases.SHAPES]
+    for shape, column in zip(cases.SHAPES, columns, strict=True):
+        for losses, dtype in filter(lambda group: group[0], groups):
+            column |= cells(losses, cases.Problem(*shape, dtype), args.seconds)
+    return f"{measure.machine('cpu')}, {allocator} allocator", columns
+
+
+def cell(name: str, values: list[float]) -> str:
+    form = ".3g" if name.endswith(", ms") else ".2f"
+    spread = f" ({min(values):{form}}–{max(values):{form}})" if len(values) > 1 else ""
+    return f"{statistics.median(values):{form}}{spread}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.5, help="to time each case for")
-    parser.add_argument("--loss", nargs="+", choices=NAMES, default=list(NAMES), metavar="NAME")
+    parser.add_argument("--seconds", type=float, default=0.4, help="to time each case for")
+    parser.add_argument("--allocator", choices=("retaining", "default"), default="retaining")
+    parser.add_argument("--loss", nargs="+", choices=LOSSES, default=LOSSES, metavar="NAME")
     args = parser.parse_args()
-    for allocator in ALLOCATORS:
-        ratios, torch_ms = defaultdict(list), defaultdict(list)
-        for process in range(args.processes):
-            first = process * len(args.loss) // args.processes  # it meets an empty heap
-            for record in bench(allocator, args.loss[first:] + args.loss[:first], args.seconds):
-                shape = record["rows"], record["classes"]
-                if record["case"] == "fused":
-                    ratios[record["loss"], shape].append(record["ratio"])
-                elif record["loss"] != "gev":  # whose peer is the binary loss
-                    torch_ms[shape].append(record["median_ms"])
-        header, rows = [f"{allocator} allocator", *(f"{n:,} × {c:,}" for n, c in SHAPES)], []
-        if torch_ms:
-            rows.append(["torch, ms", *(cell(torch_ms[shape], ".3g") for shape in SHAPES)])
-        for loss in args.loss:
-            rows.append([f"`{loss}`", *(cell(ratios[loss, shape], ".2f") for shape in SHAPES)])
-        print(markdown.table(header, rows), end="\n\n", flush=True)
+    runs = []
+    for _ in range(args.processes):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            machine, columns = process.submit(one_process, args).result()
+        runs.append(columns)
+    by_shape = list(zip(*runs, strict=True))
+    rows = [
+        [name, *(cell(name, [column[name] for column in shape]) for shape in by_shape)]
+        for name in runs[0][0]
+    ]
+    header = ["Rows × classes", *(f"{n:,} × {c:,}" for n, c in cases.SHAPES)]
+    print(machine, markdown.table(header, rows), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def row(label: str, problem: Problem, **options: Any) -> dict[str, float]:
 
 
 def heading(title: str) -> None:
-    header = title, "ms", "ns an element", "× torch", "speed-up over one thread"
+    header = title, "ms", "ns an element", "× eager torch", "speed-up over one thread"
     print(f"\n{markdown.table(header)}")
 
 
@@ -86,14 +86,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", metavar="IMAGE", help="draw time against the number of classes")
     args = parser.parse_args()
-    print(measure.machine("cpu"))
+    print(measure.level_the_field(), measure.machine("cpu"))
     heading(f"C, at {SWEEP_ROWS} rows")
     by_classes = [row(f"{c:,}", Problem(SWEEP_ROWS, c)) for c in CLASSES]
     heading("N, at 1,000 classes")
     for n in ROWS:
         row(f"{n:,}", Problem(n, 1000))
     heading("At 4,096 × 1,000")
-    row("bfloat16", MIDDLE._replace(dtype=torch.bfloat16))
     row("peaked (standard deviation 30)", MIDDLE._replace(scale=30))
     row("half the logits masked", MIDDLE._replace(masked=0.5))
     for blocks in (1, 2, 4, 8):

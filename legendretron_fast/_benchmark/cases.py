@@ -18,8 +18,8 @@ from ..modules.watch import unwatch
 Step = Callable[[], None]
 
 SHAPES = [(64, 1000), (4096, 1000), (1024, 32768)]
-BASELINE = "torch"
-PEERS = ("torch-compiled", "paper", "reference", "reference-compiled", "entmax-package", "liger")
+BASELINE, COMPILED = "torch", "torch-compiled"
+PEERS = (COMPILED, "paper", "reference", "reference-compiled", "entmax-package", "liger")
 _PACKAGES = {"entmax-package": "entmax", "liger": "liger_kernel"}
 _PARTIAL_SORT = 16
 
@@ -105,7 +105,7 @@ def steps(
     own = x[:, :-1].contiguous() if named_losses.fixed_classes(fused) else x  # our loss's logits
     result = {BASELINE: _step(plain, x, y), "fused": _step(fused, own, y, fused.parameters())}
     for peer in filter(lambda peer: _applies(peer, loss, fused, problem), peers):
-        if peer == "torch-compiled":
+        if peer == COMPILED:
             result[peer] = _step(torch.compile(lambda x, y: plain(x, y), dynamic=False), x, y)
         elif peer == "entmax-package":
             result[peer] = _step(_entmax_package(fused.alpha), x, y)

@@ -13,9 +13,24 @@ import numpy as np
 import torch
 
 from .._ops import extension
-from .cases import BASELINE, Step
+from .cases import BASELINE, COMPILED, Step
 
 _ROUNDS = 7
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def level_the_field(retain: bool = True) -> str:
+    """Give torch its best case for the rest of the process, and name the allocator's state.
+
+    glibc hands large arrays back to the system, so each step faults their pages in again, and torch
+    makes more of them than we do. Where `ATEN_CPU_CAPABILITY` holds torch to AVX2, it holds us too.
+    """
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        extension.native.use_instruction_set("avx2")
+    if not retain or platform.libc_ver()[0] != "glibc":
+        return "default"
+    mallopt = ctypes.CDLL("libc.so.6").mallopt
+    return "retaining" if mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1) else "default"
 
 
 def _wait(device: str) -> None:
@@ -43,6 +58,11 @@ def times(steps: dict[str, Step], device: str, seconds: float) -> dict[str, np.n
         for _ in range(_ROUNDS)
     ]
     return dict(zip(steps, np.array(rounds).T, strict=True))
+
+
+def best_of_torch(rounds: dict[str, np.ndarray]) -> np.ndarray:
+    """The rounds of the faster of torch's eager and compiled loss, if both were timed."""
+    return min((rounds[name] for name in (BASELINE, COMPILED) if name in rounds), key=np.median)
 
 
 def _status_bytes(field: str) -> int:
@@ -79,6 +99,7 @@ def compare(steps: dict[str, Step], device: str, seconds: float) -> list[dict[st
             "p20_ms": float(np.quantile(rounds, 0.2) * 1e3),
             "p80_ms": float(np.quantile(rounds, 0.8) * 1e3),
             "ratio": float(np.median(rounds / measured[BASELINE])),
+            "ratio_to_best": float(np.median(rounds / best_of_torch(measured))),
             "peak_bytes": peak_bytes(steps[name], device),
         }
         for name, rounds in measured.items()

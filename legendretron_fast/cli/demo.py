@@ -18,7 +18,7 @@ _SPREAD = 2.0  # of a class around its centre, whose features have spread 1
 _RECIPE = Recipe(epochs=8)
 _NOISE = 0.5
 _LABELS = {
-    cases.BASELINE: "F.cross_entropy",
+    cases.BASELINE: "F.cross_entropy, eager",
     "fused": "LegendreTronLoss, fused",
     "reference": "the same in plain PyTorch",
     "paper": "the same the paper's way",

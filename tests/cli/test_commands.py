@@ -1,11 +1,13 @@
 """`bench` and `demo`."""
 
 import json
+import platform
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,10 +15,12 @@ from legendretron_fast._benchmark import cases, measure
 from legendretron_fast._train.loop import Recipe
 from legendretron_fast.cli import demo, main
 
+HERE = "--device", "cpu", "--allocator", "default"  # the other would outlast the test
+
 
 def test_bench_json(capsys):
     arguments = "--shape 8x20 4x33 --dtype bfloat16 --against paper reference --seconds 0.01"
-    assert main(["bench", *arguments.split(), "--device", "cpu", "--json"]) == 0
+    assert main(["bench", *arguments.split(), *HERE, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["machine"]["torch"] == torch.__version__
     found = [(r["rows"], r["classes"], r["case"]) for r in report["results"]]
@@ -27,22 +31,51 @@ def test_bench_json(capsys):
 
 def test_bench_table(capsys):
     arguments = "--shape 8x20 --loss entmax gev --against entmax-package --seconds 0.01"
-    assert main(["bench", *arguments.split(), "--device", "cpu"]) == 0
+    assert main(["bench", *arguments.split(), *HERE]) == 0
     out = capsys.readouterr().out
     assert (out.count("fused"), out.count("entmax-package")) == (2, 1)
 
 
 def test_bench_of_the_papers_squash(capsys):
     arguments = "--shape 8x20 --loss-option squash=softmax+ --against reference --seconds 0.01"
-    assert main(["bench", *arguments.split(), "--device", "cpu"]) == 0
+    assert main(["bench", *arguments.split(), *HERE]) == 0
     assert "reference" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("compiled", "best"), [(2.0, 1.5), (6.0, 0.75), (None, 0.75)])
+def test_the_headline_is_against_the_faster_torch(compiled, best, monkeypatch):
+    seconds = {"torch": 4.0, "fused": 3.0, "torch-compiled": compiled}
+    rounds = {name: np.full(7, value) for name, value in seconds.items() if value}
+    monkeypatch.setattr(measure, "times", lambda *_: rounds)
+    fused = measure.compare(dict.fromkeys(rounds, lambda: None), "cpu", 1)[1]
+    assert (fused["ratio"], fused["ratio_to_best"]) == (0.75, best)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="sets glibc's allocator")
+def test_bench_spares_torch_its_page_faults():
+    script = """
+import resource, torch
+from legendretron_fast.cli import main
+def faults():
+    counts = []
+    for _ in range(12):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ones(2**24)
+        counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return min(counts)
+usual = faults()
+main("bench --shape 2x2 --device cpu --seconds 0.01 --against".split())
+assert faults() < usual / 10, usual
+"""
+    out = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "allocator retaining" in out and "x best" in out
 
 
 def test_bench_refusals(capsys):
     with pytest.raises(SystemExit):
         main(["bench", "--shape", "64"])
     assert "ROWSxCLASSES" in capsys.readouterr().err
-    assert main(["bench", "--shape", "2x2", "--loss-option", "alpha=2"]) == 2
+    assert main(["bench", *HERE, "--shape", "2x2", "--loss-option", "alpha=2"]) == 2
     assert "has no option 'alpha'" in capsys.readouterr().err
 
 
