@@ -9,17 +9,21 @@
 
 namespace lf::LF_TARGET {
 
-// dc, in the first part of `pull` [splits][live][units], by a pass of its own.
+// dc, in the first part of `pull` [splits][live][units], by a pass of its own. That leaves dz in
+// `kept`, if it is given.
 template <class Upstream>
 void find_pull(const Batch& batch, const Saved& saved, const Effective& net,
-               const Upstream& upstream, Real* pull) {
+               const Upstream& upstream, Real* pull, const Matrix& kept = {}) {
   const Index units = saved.layout.units;
   batch.each_task([&](const Task& task) {
-    Tiles t(batch, saved, task, 2);
+    Tiles t(batch, saved, task, 2, kept);
     t.each(
         &net, [] {},
         [&] {
           upstream(t);
+          for (int r = 0; r < t.rows && kept; ++r) {
+            store_span(kept, batch.source(t.row + r), t.col, t.n, t.z + r * kPitch);
+          }
           t.clear_masked();
           Real* out = pull + (task.split * batch.live + t.row) * units;
           add_dots(t.z, t.rows, t.w, units, t.padded, out, t.ahead);

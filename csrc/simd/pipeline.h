@@ -226,12 +226,19 @@ class Pipeline {
         loss_.gradient(state(t.row + r), span, scales[t.row + r], span.z);
       }
     };
+    // dz waits in the place of dx, where that holds it exactly, and is not formed twice.
+    const bool keeps = !attends_ && call_.d_input && call_.d_input.dtype == kRealDtype;
     if (attends_) {
       batch_.all_reduce(pull, batch_.live * units_);
     } else {
-      find_pull(batch_, saved_, *net_, upstream, pull);
+      find_pull(batch_, saved_, *net_, upstream, pull, keeps ? call_.d_input : Matrix{});
     }
-    NetBackward(batch_, saved_, *net_).run(pull, upstream);
+    NetBackward(batch_, saved_, *net_).run(pull, [&](Tiles& t) {
+      if (!keeps) return upstream(t);
+      for (int r = 0; r < t.rows; ++r) {
+        load_span(call_.d_input, batch_.source(t.row + r), t.col, t.n, 0, t.z + r * kPitch);
+      }
+    });
   }
 
   void write_target_gradient() const {
