@@ -8,7 +8,6 @@ from typing import Any
 import experiment
 import numpy as np
 
-from legendretron_fast._train.loop import PAPER_RECIPE
 from legendretron_fast.estimators import LegendreTronClassifier
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -53,16 +52,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.set_defaults(seeds=1)
     args = experiment.parse(parser, argv)
     experiment.present(args.data, ["aloi"])
-    results = experiment.Results(args, "aloi")
+    results = experiment.Results(args, "aloi_gap")
     for seed in range(args.seeds):
         for variant in args.variants:
             results.ensure(functools.partial(run, args), variant=variant, seed=seed)
-    # The longer run begins with exactly the run that paper_table.py would make, so save it that.
-    table = experiment.Results(args, "paper")
-    for longer in results.select(variant="longer"):
-        accuracy = dict(longer["curve"])[args.epochs or PAPER_RECIPE.epochs]
-        key = {"set": "aloi", "noise": 0.0, "method": "LT", "seed": longer["seed"]}
-        table.ensure(lambda accuracy=accuracy, **key: {"accuracy": accuracy}, **key)
     experiment.publish(args.docs, "aloi_gap", report(results))
 
 

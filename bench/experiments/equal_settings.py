@@ -17,10 +17,11 @@ def run(args: argparse.Namespace, set: str, noise: float, seed: int) -> dict[str
     rng = np.random.default_rng(seed)
     train, test = experiment.split(len(y), rng)
     labels = with_label_noise(y[train], y.max() + 1, noise, rng)
-    result = {}
+    result, untuned = {}, {"scaling": "standard", "weight_decay": 1 / len(train)}
     for loss in ("cross_entropy", "canonical"):
         model = LegendreTronClassifier(loss, epochs=args.epochs, dtype="float32", random_state=seed)
-        result[loss] = 100 * model.fit(X[train], labels).score(X[test], y[test])
+        model.set_params(**untuned).fit(X[train], labels)
+        result[loss] = 100 * model.score(X[test], y[test])
     return {**result, "gain": result["canonical"] - result["cross_entropy"]}
 
 
@@ -38,9 +39,10 @@ def report(results: experiment.Results) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = experiment.parser(__doc__, [name for name in PUBLISHED if name != "aloi"])
-    parser.set_defaults(seeds=10)
+    parser.set_defaults(seeds=3)
     args = experiment.parse(parser, argv)
-    names, results = experiment.present(args.data, args.sets), experiment.Results(args, "equal")
+    names = experiment.present(args.data, args.sets)
+    results = experiment.Results(args, "equal_settings")
     for seed in range(args.seeds):
         for name in names:
             for noise in NOISES:

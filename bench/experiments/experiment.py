@@ -21,6 +21,7 @@ from legendretron_fast.estimators._metrics import Outcomes
 
 HERE = Path(__file__).resolve().parent
 RECORDED, DOCS = HERE / "recorded", HERE.parents[1] / "docs"
+TRIALS = HERE.parents[1] / "build" / "trials"
 _SUFFIXES = re.compile(r"(\.(scale|libsvm|npz|xz|bz2|gz))*$")
 
 
@@ -29,9 +30,10 @@ def parser(description: str | None, sets: Sequence[str] = ()) -> argparse.Argume
     add = result.add_argument
     add("data", type=Path, help="the folder of data files")
     add("--seeds", type=int, help="run this many; 0 only writes what has been run already")
-    add("--results", type=Path, default=HERE / "results", help="where finished runs are kept")
+    add("--again", action="store_true", help="replace what is on record for the chosen runs")
+    add("--results", type=Path, default=RECORDED, help="where finished runs are kept")
     add("--docs", type=Path, help="where the output goes (default: docs/; for a trial, --results)")
-    add("--epochs", type=int, help="shorten every run, for a trial; kept apart from full runs")
+    add("--epochs", type=int, help="shorten every run, for a trial; kept in build/trials")
     if sets:
         add("--sets", nargs="+", choices=sets, default=sets, metavar="SET", help=" ".join(sets))
     return result
@@ -39,6 +41,8 @@ def parser(description: str | None, sets: Sequence[str] = ()) -> argparse.Argume
 
 def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
+    if args.epochs and args.results == RECORDED:
+        args.results = TRIALS
     args.docs = args.docs or (args.results if args.epochs else DOCS)
     return args
 
@@ -83,13 +87,19 @@ def quality(p: np.ndarray, y: np.ndarray) -> dict[str, float]:
 
 
 class Results:
-    """Finished runs, one JSON line each. A run that is there already is not repeated."""
+    """Finished runs, one JSON line each. A run that is there already is not repeated.
+
+    A line with `seeds` in place of `seed` is a summary. It stands for all the runs of its cell, and
+    holds only their means and, under `errors`, their standard errors.
+    """
 
     def __init__(self, args: argparse.Namespace, name: str) -> None:
         args.results.mkdir(parents=True, exist_ok=True)
         trial = f"-{args.epochs}-epochs" if args.epochs else ""
         self.path = args.results / f"{name}{trial}.jsonl"
         self.runs: list[dict[str, Any]] = []
+        self.again = getattr(args, "again", False)
+        self.renewed: list[dict[str, Any]] = []
         if self.path.exists():
             whole = self.path.read_bytes().rpartition(b"\n")  # an interruption can tear the last
             self.runs = [json.loads(line) for line in whole[0].splitlines()]
@@ -104,15 +114,28 @@ class Results:
 
     def ensure(self, compute: Callable[..., dict[str, Any]], **key: Any) -> None:
         """Run `compute(**key)` unless its result is on record."""
-        if self.select(**key):
+        cell = {name: value for name, value in key.items() if name != "seed"}
+        stale = self.select(**cell) if self.again and cell not in self.renewed else []
+        if not stale and self._has(cell, key["seed"]):
             return
         torch.manual_seed(key["seed"])
         start = time.process_time()
         run = {**key, **compute(**key), "cpu_seconds": round(time.process_time() - start, 2)}
+        self.renewed.append(cell)
+        if stale:
+            self.runs = [kept for kept in self.runs if kept not in stale]
+            with replacing(self.path) as file:
+                file.write("".join(f"{json.dumps(kept)}\n" for kept in self.runs).encode())
         self.runs.append(run)
         with self.path.open("a") as file:
             print(json.dumps(run), file=file)
         print({k: v for k, v in run.items() if not isinstance(v, list)}, file=sys.stderr)
+
+    def _has(self, cell: dict[str, Any], seed: int) -> bool:
+        runs = self.select(**cell)
+        if runs and runs[0].get("seeds") == seed:
+            print(f"{cell} is a summary of {seed} seeds: more need --again", file=sys.stderr)
+        return any("seeds" in run or run["seed"] == seed for run in runs)
 
 
 def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
@@ -121,17 +144,24 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
     return float(np.mean(values)), float(spread / math.sqrt(len(values)))
 
 
+def estimate(runs: Sequence[dict[str, Any]], measure: str) -> tuple[float, float]:
+    """The mean and standard error of a cell's runs, or of its summary."""
+    if "errors" in runs[0]:
+        return runs[0][measure], runs[0]["errors"][measure]
+    return mean_and_error([run[measure] for run in runs])
+
+
 def cell(runs: Sequence[dict[str, Any]], measure: str, digits: int = 1) -> str:
     if not runs:
         return "–"
-    mean, error = mean_and_error([run[measure] for run in runs])
+    mean, error = estimate(runs, measure)
     mean = round(mean, digits) + 0.0  # never "-0.0"
     return f"{mean:.{digits}f}" + ("" if math.isnan(error) else f" ±{error:.{digits}f}")
 
 
 def seed_count(cells: Iterable[Sequence[Any]]) -> str:
     """How many runs the filled cells of a row have."""
-    counts = sorted({len(runs) for runs in cells if runs}) or [0]
+    counts = sorted({runs[0].get("seeds", len(runs)) for runs in cells if runs}) or [0]
     return str(counts[0]) if len(counts) == 1 else f"{counts[0]}–{counts[-1]}"
 
 

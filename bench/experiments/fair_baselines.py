@@ -18,7 +18,7 @@ from legendretron_fast.estimators._features import Scaling
 
 # Each kind of noise: its rate, and whether a label moves to the next class instead of to any.
 NOISES = {"0": (0.0, False), "20%": (0.2, False), "50%": (0.5, False), "pair40%": (0.4, True)}
-LARGE = ("aloi", "letter")  # these get the pair noise too, and rows of their own in the summary
+LARGE = ("aloi", "letter")  # these get the pair noise too, and rows of their own in the table
 
 _NET = functools.partial(lf.LegendreTronLoss, learn_scale=True)  # as the estimator has it
 
@@ -99,48 +99,34 @@ def run(args: argparse.Namespace, set: str, noise: str, method: str, seed: int) 
     return {**trained(power, knob)(*problem.test), "power": power, "knob": knob}
 
 
-def _row(cells: list[list[dict[str, Any]]], measure: str) -> list[str]:
-    """The seed count and the methods' cells, with the best in bold."""
-    digits, sign = (2 if measure == "log_loss" else 1), (1 if measure == "accuracy" else -1)
-    merits = [
-        round(sign * np.mean([run[measure] for run in runs]), digits) if runs else -np.inf
-        for runs in cells
+def _cells(results: experiment.Results, names: list[str], noise: str) -> list[str]:
+    """The seed count and each method's accuracy, with the best in bold.
+
+    Of several sets it is the mean of their means, which has no standard error.
+    """
+    found = [[results.select(set=name, noise=noise, method=m) for name in names] for m in METHODS]
+    cells = [
+        [{"accuracy": np.mean([experiment.estimate(runs, "accuracy")[0] for runs in sets])}]
+        if len(sets) > 1 and all(sets)
+        else min(sets, key=len)
+        for sets in found
     ]
-    texts = [experiment.cell(runs, measure, digits) for runs in cells]
-    marked = [f"**{t}**" if m == max(merits) else t for t, m in zip(texts, merits, strict=True)]
-    return [experiment.seed_count(cells), *marked]
+    means = [round(experiment.estimate(runs, "accuracy")[0], 1) if runs else -1 for runs in cells]
+    texts = [experiment.cell(runs, "accuracy") for runs in cells]
+    marked = [f"**{t}**" if m == max(means) else t for t, m in zip(texts, means, strict=True)]
+    return [experiment.seed_count(runs for sets in found for runs in sets), *marked]
 
 
-def _averaged(results: experiment.Results, names: list[str], **key: str) -> list[dict[str, Any]]:
-    """For each seed that all of these sets have, their mean accuracy."""
-    by_seed: dict[int, list[float]] = {}
-    for run in results.select(**key):
-        if run["set"] in names:
-            by_seed.setdefault(run["seed"], []).append(run["accuracy"])
-    return [{"accuracy": np.mean(part)} for part in by_seed.values() if len(part) == len(names)]
-
-
-def report(results: experiment.Results) -> dict[str, str]:
-    names = [name for name in PUBLISHED if results.select(set=name)]
-    header = ["Set", "Noise", "Seeds", *METHODS]
-    others = [name for name in names if name not in LARGE]
+def report(results: experiment.Results) -> str:
+    others = [name for name in PUBLISHED if name not in LARGE and results.select(set=name)]
     groups = {name: [name] for name in LARGE} | {f"{len(others)} others": others}
-    summary = []
-    for title, group in groups.items():
-        for noise in NOISES:
-            cells = [_averaged(results, group, noise=noise, method=method) for method in METHODS]
-            if any(cells):
-                summary.append([title, noise, *_row(cells, "accuracy")])
-    tables = {"summary": experiment.table(header, summary)}
-    for measure in ("accuracy", "log_loss", "calibration"):
-        rows = []
-        for name in names:
-            for noise in NOISES:
-                cells = [results.select(set=name, noise=noise, method=method) for method in METHODS]
-                if any(cells):
-                    rows.append([name, noise, *_row(cells, measure)])
-        tables[measure] = experiment.table(header, rows)
-    return tables
+    rows = [
+        [title, noise, *_cells(results, names, noise)]
+        for title, names in groups.items()
+        for noise in NOISES
+        if names and all(results.select(set=name, noise=noise) for name in names)
+    ]
+    return experiment.table(["Set", "Noise", "Seeds", *METHODS], rows)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -148,9 +134,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--noises", nargs="+", choices=NOISES, default=list(NOISES), metavar="NOISE"
     )
-    parser.set_defaults(seeds=5)
+    parser.set_defaults(seeds=3)
     args = experiment.parse(parser, argv)
-    names, results = experiment.present(args.data, args.sets), experiment.Results(args, "fair")
+    names = experiment.present(args.data, args.sets)
+    results = experiment.Results(args, "fair_baselines")
     for seed in range(args.seeds):
         for name in names:
             for noise in args.noises:
@@ -160,8 +147,7 @@ def main(argv: list[str] | None = None) -> None:
                     if (name in LARGE or not paired) and (rate or method != "Forward"):
                         key = {"set": name, "noise": noise, "method": method, "seed": seed}
                         results.ensure(functools.partial(run, args), **key)
-    for name, text in report(results).items():
-        experiment.publish(args.docs, f"fair_baselines {name}", text)
+    experiment.publish(args.docs, "fair_baselines", report(results))
 
 
 if __name__ == "__main__":

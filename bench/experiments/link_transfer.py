@@ -56,8 +56,23 @@ class Problem:
         return 100 * float(np.mean((X @ coef.T + intercept).argmax(1) == y))
 
 
+def report(results: experiment.Results) -> str:
+    rows = []
+    for noise in NOISES:
+        for pair in PAIRS:
+            if runs := results.select(source=pair[0], target=pair[1], noise=noise):
+                counts = zip(pair, runs[0]["classes"], strict=True)
+                names = [f"{PARTS[part][0]}, {classes}" for part, classes in counts]
+                cells = [experiment.cell(runs, method) for method in METHODS]
+                rows.append([*names, f"{noise:.0%}", experiment.seed_count([runs]), *cells])
+    return experiment.table(["From, classes", "To, classes", "Noise", "Seeds", *METHODS], rows)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = experiment.parser(__doc__)
+    parser.add_argument("--sources", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART")
+    parser.add_argument("--targets", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART")
+    parser.add_argument("--noises", nargs="+", type=float, choices=NOISES, default=NOISES)
     parser.set_defaults(seeds=5)
     args = experiment.parse(parser, argv)
     sets = experiment.present(args.data, dict.fromkeys(name for name, _ in PARTS.values()))
@@ -84,20 +99,13 @@ def main(argv: list[str] | None = None) -> None:
         name, classes = PARTS[part]
         return name in sets and experiment.load(args.data, name)[1].max() > classes.start
 
-    pairs, rows = [pair for pair in PAIRS if all(map(available, pair))], []
-    for noise in NOISES:
-        for pair in pairs:
-            key = {"source": pair[0], "target": pair[1], "noise": noise}
-            for seed in range(args.seeds):
-                results.ensure(run, **key, seed=seed)
-            if runs := results.select(**key):
-                names = [
-                    f"{PARTS[p][0]}, {n}" for p, n in zip(pair, runs[0]["classes"], strict=True)
-                ]
-                cells = [experiment.cell(runs, method) for method in METHODS]
-                rows.append([*names, f"{noise:.0%}", str(len(runs)), *cells])
-    header = ["From, classes", "To, classes", "Noise", "Seeds", *METHODS]
-    experiment.publish(args.docs, "link_transfer", experiment.table(header, rows))
+    for source, target in PAIRS:
+        chosen = source in args.sources and target in args.targets
+        if chosen and available(source) and available(target):
+            for noise in args.noises:
+                for seed in range(args.seeds):
+                    results.ensure(run, source=source, target=target, noise=noise, seed=seed)
+    experiment.publish(args.docs, "link_transfer", report(results))
 
 
 if __name__ == "__main__":

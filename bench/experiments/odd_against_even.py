@@ -72,7 +72,7 @@ def report(results: experiment.Results) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = experiment.parser(__doc__, SETS)
-    parser.set_defaults(seeds=3, results=experiment.HERE / "recorded")
+    parser.set_defaults(seeds=3)
     args = experiment.parse(parser, argv)
     names = experiment.present(args.data, args.sets)
     results = experiment.Results(args, "odd_against_even")

@@ -8,7 +8,6 @@ from typing import Any
 import experiment
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from torch import nn
 
 import legendretron_fast as lf
@@ -46,18 +45,12 @@ def run(args: argparse.Namespace, noise: float, method: str, seed: int) -> dict[
     )
     labels = with_label_noise(y[known], classes, noise, np.random.default_rng(seed))
     model, criterion = network(classes), METHODS[method](classes)
-    epochs = []
-
-    @torch.no_grad()
-    def test(done: int, loss: float) -> None:
-        model.eval()
-        p = torch.cat([criterion.prob(model(batch)) for batch in images[~known].split(256)])
-        epochs.append(experiment.quality(p.numpy(), y[~known]))
-        model.train()
-
     recipe = RECIPE._replace(epochs=args.epochs or RECIPE.epochs)
-    train(model, criterion, images[known], torch.from_numpy(labels), recipe, on_epoch=test)
-    return {**epochs[-1], "curve": [epoch["accuracy"] for epoch in epochs]}
+    train(model, criterion, images[known], torch.from_numpy(labels), recipe)
+    model.eval()
+    with torch.no_grad():
+        p = torch.cat([criterion.prob(model(batch)) for batch in images[~known].split(256)])
+    return experiment.quality(p.numpy(), y[~known])
 
 
 def report(results: experiment.Results) -> str:
@@ -72,32 +65,19 @@ def report(results: experiment.Results) -> str:
     return experiment.table(header, rows)
 
 
-def draw(results: experiment.Results) -> Figure:
-    figure = Figure(figsize=(8.4, 3.2), layout="constrained")
-    for axes, noise in zip(figure.subplots(1, len(NOISES)), NOISES, strict=True):
-        for colour, method in enumerate(METHODS):
-            if runs := results.select(noise=noise, method=method):
-                curve = np.mean([run["curve"] for run in runs], 0)
-                axes.plot(np.arange(len(curve)) + 1, curve, f"C{colour}.-", label=method)
-                axes.legend(loc="lower right")
-        axes.set(title=f"{noise:.0%} label noise", xlabel="epoch", ylabel="test accuracy, %")
-    return figure
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = experiment.parser(__doc__)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.set_defaults(seeds=3)
+    parser.add_argument("--noises", nargs="+", type=float, choices=NOISES, default=NOISES)
+    parser.set_defaults(seeds=1)
     args = experiment.parse(parser, argv)
     experiment.present(args.data, ["omniglot"])
     results = experiment.Results(args, "omniglot")
     for seed in range(args.seeds):
-        for noise in NOISES:
+        for noise in args.noises:
             for method in args.methods:
                 results.ensure(functools.partial(run, args), noise=noise, method=method, seed=seed)
-    experiment.save_figure(draw(results), args.docs / "omniglot.png")
-    image = "![Test accuracy by epoch](omniglot.png)"
-    experiment.publish(args.docs, "omniglot", f"{report(results)}\n\n{image}")
+    experiment.publish(args.docs, "omniglot", report(results))
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace, set: str, noise: float, method: str, seed: int
 
 def reproduced(name: str, runs: list[dict[str, Any]]) -> bool:
     """Whether clean LT is within two points, or two standard errors, of the published figure."""
-    mean, error = experiment.mean_and_error([run["accuracy"] for run in runs])
+    mean, error = experiment.estimate(runs, "accuracy")
     published, published_error = PUBLISHED[name][0, 0]
     combined = math.hypot(published_error, 0 if math.isnan(error) else error)
     return abs(mean - published) <= max(2, 2 * combined)
@@ -89,7 +89,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.set_defaults(seeds=20)
     args = experiment.parse(parser, argv)
-    names, results = experiment.present(args.data, args.sets), experiment.Results(args, "paper")
+    names = experiment.present(args.data, args.sets)
+    results = experiment.Results(args, "paper_table")
     for seed in range(args.seeds):
         for name in names:
             for noise in args.noises:

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace, set: str, method: str, seed: int) -> dict[str,
     rare = y == np.bincount(y).argmin()
     target = torch.from_numpy(rare).double()[:, None]
 
-    def brier(xi: float, fit: np.ndarray, test: np.ndarray) -> float:
+    def brier(method: str, xi: float, fit: np.ndarray, test: np.ndarray) -> float:
         scaling = Scaling.of(X[fit], None, "standard")
         rows: Any = scaling.apply(X, torch.float64, "cpu")
         model, (criterion, link) = scaling.linear(X, 1, torch.float64), _loss(method, xi)
@@ -66,36 +66,36 @@ def run(args: argparse.Namespace, set: str, method: str, seed: int) -> dict[str,
         return float((link(model(rows[test]).detach()) - target[test]).square().mean())
 
     known, test = train_test_split(np.arange(len(y)), test_size=0.2, stratify=y, random_state=seed)
-    folds = list(StratifiedKFold(_FOLDS).split(known, y[known]))
-    xi = 0.0
-    if method != "Logistic":
-        xi = min(_SHAPES, key=lambda xi: sum(brier(xi, known[a], known[b]) for a, b in folds))
-    return {"xi": xi, "brier": 100 * brier(xi, known, test)}
+    logistic = 100 * brier("Logistic", 0.0, known, test)
+    if method == "Logistic":
+        return {"brier": logistic}
+    torch.manual_seed(seed)
+    folds = [(known[a], known[b]) for a, b in StratifiedKFold(_FOLDS).split(known, y[known])]
+    xi = min(_SHAPES, key=lambda xi: sum(brier(method, xi, *fold) for fold in folds))
+    own = 100 * brier(method, xi, known, test)
+    return {"xi": xi, "brier": own, "change": own - logistic}
 
 
 def report(results: experiment.Results) -> str:
     rows = []
     for name in SETS:
-        logistic = {r["seed"]: r["brier"] for r in results.select(set=name, method="Logistic")}
         for method in METHODS:
             if runs := results.select(set=name, method=method):
-                changes = [{"change": run["brier"] - logistic[run["seed"]]} for run in runs]
-                shape = f"{np.median([run['xi'] for run in runs]):g}"
-                own = (
-                    ["–", "–"]
-                    if method == "Logistic"
-                    else [experiment.cell(changes, "change", 3), shape]
-                )
-                rows.append([name, method, str(len(runs)), experiment.cell(runs, "brier", 3), *own])
+                cells = [experiment.cell(runs, "brier", 3), "–", "–"]
+                if method != "Logistic":
+                    shape = np.median([run["xi"] for run in runs])
+                    cells[1:] = experiment.cell(runs, "change", 3), f"{shape:g}"
+                rows.append([name, method, experiment.seed_count([runs]), *cells])
     header = ["Set", "Loss", "Seeds", "100 × Brier", "Less logistic's", "Median ξ"]
     return experiment.table(header, rows)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = experiment.parser(__doc__, SETS)
-    parser.set_defaults(seeds=10)
+    parser.set_defaults(seeds=4)
     args = experiment.parse(parser, argv)
-    names, results = experiment.present(args.data, args.sets), experiment.Results(args, "rare")
+    names = experiment.present(args.data, args.sets)
+    results = experiment.Results(args, "rare_classes")
     for seed in range(args.seeds):
         for name in names:
             for method in METHODS:

@@ -44,11 +44,7 @@ def draw(results: experiment.Results, names: list[str]) -> Figure:
         sizes = sorted({run["rows"] for run in results.select(set=name)})
         for method in METHODS:
             cells = {n: results.select(set=name, method=method, rows=n) for n in sizes}
-            points = {
-                n: experiment.mean_and_error([run["accuracy"] for run in runs])
-                for n, runs in cells.items()
-                if runs
-            }
+            points = {n: experiment.estimate(runs, "accuracy") for n, runs in cells.items() if runs}
             means, errors = np.reshape(list(points.values()), (-1, 2)).T
             axes.errorbar(list(points), means, np.nan_to_num(errors), marker="o", label=method)
         axes.set(title=name, xscale="log", xlabel="training rows", ylabel="test accuracy, %")
@@ -60,9 +56,10 @@ def draw(results: experiment.Results, names: list[str]) -> Figure:
 
 def main(argv: list[str] | None = None) -> None:
     parser = experiment.parser(__doc__, SETS)
-    parser.set_defaults(seeds=5)
+    parser.set_defaults(seeds=1)
     args = experiment.parse(parser, argv)
-    names, results = experiment.present(args.data, args.sets), experiment.Results(args, "size")
+    names = experiment.present(args.data, args.sets)
+    results = experiment.Results(args, "training_size")
     for seed in range(args.seeds):
         for name in names:
             for share in _SHARES:
@@ -78,7 +75,7 @@ def main(argv: list[str] | None = None) -> None:
             for method in METHODS
         )
         image = "![Test accuracy against training rows](training-size.png)"
-        caption = f"Means and standard errors; seeds: {seeds}."
+        caption = f"Seeds: {seeds}."
         experiment.publish(args.docs, "training_size", f"{image}\n\n{caption}")
 
 

@@ -42,20 +42,20 @@ def run(script, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    ("name", "expected", "image"),
-    [
-        ("paper_table", "| **iris** | 1 |", None),
-        ("aloi_gap", "| max | float64 | 1 |", None),
-        ("fair_baselines", "| aloi | pair40% | 1 |", None),
-        ("equal_settings", "| iris | 1 |", None),
-        ("link_transfer", "| aloi, 4 | iris, 3 | 50% | 1 |", None),
-        ("rare_classes", "| haberman | GEV-canonical | 1 |", None),
-        ("odd_against_even", "| mnist-10k | 1 |", None),
-        ("training_size", "seeds: 1", "training-size.png"),
-        ("omniglot", "| 40% | Both | 1 |", "omniglot.png"),
-    ],
-)
+SCRIPTS = [
+    ("paper_table", "| **iris** | 1 |", None),
+    ("aloi_gap", "| max | float64 | 1 |", None),
+    ("fair_baselines", "| aloi | pair40% | 1 |", None),
+    ("equal_settings", "| iris | 1 |", None),
+    ("link_transfer", "| aloi, 4 | iris, 3 | 50% | 1 |", None),
+    ("rare_classes", "| haberman | GEV-canonical | 1 |", None),
+    ("odd_against_even", "| mnist-10k | 1 |", None),
+    ("training_size", "Seeds: 1", "training-size.png"),
+    ("omniglot", "| 40% | Both | 1 |", None),
+]
+
+
+@pytest.mark.parametrize(("name", "expected", "image"), SCRIPTS)
 def test_each_experiment_writes_its_part_of_the_docs(run, tmp_path, name, expected, image):
     page = run(name)
     assert expected in page
@@ -74,13 +74,27 @@ def test_an_interrupted_experiment_resumes(run, tmp_path):
     assert (len(resumed), resumed[0]) == (len(lines), marked)
 
 
-def test_the_longer_aloi_run_starts_as_the_tables_run(run, tmp_path):
-    shared = "--sets", "aloi", "--noises", "0", "--methods", "LT"
-    own = run("paper_table", *shared)
-    for record in (tmp_path / "results").iterdir():
-        record.unlink()
-    run("aloi_gap", "--variants", "longer")
-    assert run("paper_table", *shared, "--seeds=0").startswith(own)
+def test_one_cell_runs_again_and_a_summary_stands_until_then(run, tmp_path, capsys):
+    summary = {"set": "iris", "noise": 0.0, "seeds": 3, "accuracy": 1.5}
+    lines = [{**summary, "method": name, "errors": {"accuracy": 0.5}} for name in ("LT", "MLR")]
+    (tmp_path / "results").mkdir()
+    record = tmp_path / "results" / "paper_table-2-epochs.jsonl"
+    record.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    chosen = "paper_table", "--sets", "iris", "--noises", "0"
+    assert "| **iris** | 3 | 1.5 ±0.5 | 1.5 ±0.5 |" in run(*chosen, "--seeds=4")
+    assert "summary of 3 seeds" in capsys.readouterr().err
+    for seeds in 2, 1:
+        page = run(*chosen, "--methods", "LT", "--again", f"--seeds={seeds}")
+        kept, *new = map(json.loads, record.read_text().splitlines())
+        assert kept == lines[1] and [line["seed"] for line in new] == list(range(seeds))
+    assert f"| **iris** | 1–3 | {new[0]['accuracy']:.1f} | 1.5 ±0.5 |" in page
+
+
+@pytest.mark.parametrize("name", [name for name, _, _ in SCRIPTS])
+def test_the_page_is_what_the_records_give(script, run, tmp_path, name):
+    script(name).main([str(tmp_path / "data"), f"--docs={tmp_path}", "--seeds=0"])
+    part = (tmp_path / "experiments.md").read_text(encoding="utf-8")
+    assert part in (script("experiment").DOCS / "experiments.md").read_text(encoding="utf-8")
 
 
 def test_a_table_replaces_only_its_own_section(script, tmp_path):
