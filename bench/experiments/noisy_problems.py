@@ -43,7 +43,7 @@ _NEAR_SHARES = 0.6, 0.3, 0.1
 
 
 @functools.cache
-def _read(folder: Path, name: str) -> dict[str, np.ndarray]:
+def read(folder: Path, name: str) -> dict[str, np.ndarray]:
     """`X`, `y_clean` and `split`, and `y_noisy` if the set has real noise."""
     if name in ("banking77", "cifar100n"):
         with np.load(str(experiment.find(folder, name))) as archive:
@@ -89,7 +89,7 @@ class Problem:
     """
 
     def __init__(self, folder: Path, name: str, noise: str, seed: int, search: bool) -> None:
-        data, self.set, self.seed = _read(folder, name), SETS[name], seed
+        data, self.set, self.seed = read(folder, name), SETS[name], seed
         every = self.set.search_every if search and noise in (self.set.tuned_under or ()) else 1
         y, split = data["y_clean"].astype(np.int64), data["split"]
         split = np.where(y % every == 0, split, -1)

@@ -16,6 +16,10 @@ from torch.optim.adam import adam
 _EPOCHS_PER_DECAY = 4
 
 
+class DivergedError(ValueError):
+    """The training loss is not finite."""
+
+
 class Recipe(NamedTuple):
     """How to train.
 
@@ -127,7 +131,7 @@ def train(
                 losses.append(loss.detach())
         history.append(float(torch.stack(losses).mean()))
         if not math.isfinite(history[-1]):
-            raise ValueError(
+            raise DivergedError(
                 f"the loss became {history[-1]} in epoch {epoch + 1}: lower the learning rate "
                 f"from {recipe.learning_rate}, or scale the features"
             )

@@ -65,7 +65,7 @@ def add_parser(commands: Any) -> None:
     add("--batch-size", type=int, metavar="N")
     add("--learning-rate", type=float, metavar="RATE")
     add("--weight-decay", type=float, metavar="L2")
-    add("--scaling", choices=("standard", "max", "none"))
+    add("--scaling", choices=("standard", "shared", "max", "none"))
     add("--dtype", choices=("float32", "float64"))
     add("--class-weight", choices=("balanced",))
     add("--early-stopping", action="store_true", help="validate on a tenth of the training rows")
@@ -147,6 +147,7 @@ def _train(args: argparse.Namespace, model: Any, data: Any, test: Any) -> None:
         _saved.write(args.save, model, data.layout)
 
     report = {"loss": args.loss, "training time": f"{seconds:.1f} s for {model.n_iter_} epochs"}
+    report["weight decay"] = f"{model.weight_decay_:.3g} (scaling: {model.scaling_})"
     if test is not None:
         with naming_rows(args.test or args.file, test):
             report |= {"test rows": f"{len(test.y):,}", **scores(model, test, "test ")}

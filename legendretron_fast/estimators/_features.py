@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._train.loop import Linear
 
-SCALINGS = ("standard", "max", "none")
+SCALINGS = ("standard", "shared", "max", "none")
 
 
 class Scaling(NamedTuple):
@@ -22,12 +22,15 @@ class Scaling(NamedTuple):
     @classmethod
     def of(cls, X: Any, weights: np.ndarray | None, kind: str) -> "Scaling":
         center, scale = np.zeros(X.shape[1]), np.ones(X.shape[1])
-        if kind == "standard":
+        if kind in ("standard", "shared"):
             moments = StandardScaler(with_mean=False)
             # A constant feature's weighted variance can round below 0. It gets scale 1 even so.
             with np.errstate(invalid="ignore"):
                 moments.fit(X.astype(np.float64, copy=False), sample_weight=weights)
             center, scale = moments.mean_, moments.scale_
+            if kind == "shared":  # one scale, which gives the varying features a mean variance of 1
+                varying = moments.var_[np.isclose(moments.var_, scale**2, atol=0)]
+                scale = np.full_like(scale, np.sqrt(varying.mean()) if len(varying) else 1)
         elif kind == "max":
             largest = abs(X).max(axis=0)
             largest = largest.toarray().ravel() if sparse.issparse(X) else largest

@@ -14,7 +14,8 @@ from .._train.data import Layout
 FORMAT, VERSION = "legendretron-fast classifier", 2
 _LOSS = "loss."
 _NO_LAYOUT = Layout()
-_CHOSEN = {"weight_decay": (int, float), "scaling": (str,)}  # what the fit used, with their types
+# What the fit used, with their types. Each may be absent.
+_CHOSEN = {"weight_decay": (int, float), "scaling": (str,), "learning_rate": (int, float)}
 
 
 def _plain(value: Any) -> Any:
@@ -59,7 +60,8 @@ def read(path: str | os.PathLike[str], cls: type) -> tuple[Any, Layout]:
             if header["format"] != FORMAT:
                 raise ValueError(f"its format is {header['format']!r}")
             if header["version"] == 1:
-                header |= dict.fromkeys(["label", *_CHOSEN], None) | {"version": 2}
+                header |= {"label": None, "version": 2}
+            header = dict.fromkeys(_CHOSEN) | header
             if header["version"] == VERSION:
                 _check_header(header)
                 _check_arrays(arrays)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, check_random_state, gen_batches
+from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d, gen_batches
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
@@ -19,46 +19,80 @@ from tqdm.auto import tqdm
 
 from .._options import BACKENDS, TRAITS
 from .._train import named_losses
-from .._train.loop import PAPER_RECIPE, Linear, Recipe, train
+from .._train.loop import PAPER_RECIPE, Linear, Recipe
+from ..modules.noisy.loss import Confusion, NoisyLabelLoss
 from . import _saved
 from ._features import SCALINGS, Scaling
 from ._fitting import EarlyStopping, class_weights, default_recipe, hold_out
+from ._problem import Problem
 from ._scores import linear_scores
+from ._search import SEARCHED_SCALINGS, Choice, search
 from ._unmasked import without_masks
 
 _INPUT = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 _SCORES_PER_CHUNK = 2**21  # bounds the memory of a prediction
 
 
+def _has_probabilities(model: Any) -> bool:
+    return model.loss not in TRAITS or TRAITS[model.loss].probabilistic
+
+
 class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
     """A linear model trained with Adam, together with its loss if that has parameters.
 
     Args:
-        loss: "legendretron", "canonical", "legendretron_canonical", "cross_entropy", "sparsemax",
-            "entmax", "gev" (two classes, the second being the positive one), or a hinge without
-            probabilities: "weston_watkins", "crammer_singer", "lee_lin_wahba".
+        loss: "legendretron", "canonical", "legendretron_canonical", "noisy_label", "cross_entropy",
+            "sparsemax", "entmax", "gev" (two classes, the second being the positive one), or a
+            hinge without probabilities: "weston_watkins", "crammer_singer", "lee_lin_wahba".
         loss_options: arguments for the loss's constructor, such as `{"alpha": 1.25}`.
-        recipe: "default" standardises, takes batches of 256 for 30 epochs or 3,000 steps, whichever
-            is more, lowers the rate along a cosine, and decays by 1 / rows. "paper" is that of Lam
-            et al.: no scaling, batches of 64 for 240 epochs, the rate times 0.95 every four epochs,
-            decay 0.01, float64, and for "legendretron" and "cross_entropy" a last logit fixed at 0.
-        epochs, batch_size, learning_rate, weight_decay: None is the recipe's. The decay is L2 on
-            every parameter, the loss's too.
-        scaling: "standard", "max" (divide by each feature's largest magnitude) or "none". None is
-            the recipe's. A sparse matrix stays sparse and gives the same model as a dense one.
+        recipe: "default" takes batches of 256 for up to 30 epochs or 3,000 steps, whichever is
+            more, and lowers the rate along a cosine. "paper" is that of Lam et al.: no scaling,
+            batches of 64 for 240 epochs, the rate times 0.95 every four epochs, decay 0.01,
+            float64, and for "legendretron" and "cross_entropy" a last logit fixed at 0.
+        weight_decay: L2 on every parameter, the loss's too. With None the default recipe chooses
+            it on held-out rows, together with the scaling and the length unless they are given.
+        epochs, batch_size, learning_rate: None is the recipe's.
+        scaling: "standard", "shared" (centre, and divide all features by one number), "max" (divide
+            by each feature's largest magnitude) or "none". None is the recipe's. A sparse matrix
+            stays sparse and gives the same model as a dense one.
         class_weight: "balanced", or a weight for each label.
-        early_stopping: hold out `validation_fraction` of the rows, stop once their loss has not
-            fallen for `n_iter_no_change` epochs, and keep the best epoch.
+        early_stopping, validation_fraction, n_iter_no_change: hold out that share of the rows, stop
+            once their loss has not fallen for that many epochs, and keep the best epoch.
         dtype: "float32" or "float64", for training. None is the recipe's, or else that of `X`.
         backend: the loss's, for training. "triton" trains on the GPU.
+        random_state: a seed or a generator, as in scikit-learn. torch's generator is left alone.
         verbose: show a progress bar.
 
     Attributes:
+        classes_: the sorted labels.
         coef_, intercept_: the logits are `X @ coef_.T + intercept_`, on unscaled features.
         loss_: the trained loss module, in float64, which turns logits into probabilities.
+        weight_decay_, scaling_, learning_rate_, n_iter_: what the fit used, and the epochs run.
         loss_curve_, validation_curve_: the loss by epoch; the second is empty without early
             stopping.
-        n_iter_: epochs run.
+
+    Raises:
+        ValueError: from `fit`, where an argument is out of range or does not suit the loss.
+
+    Example:
+        >>> import numpy as np
+        >>> from legendretron_fast.estimators import LegendreTronClassifier
+        >>> truth = np.arange(600) % 3
+        >>> X = 6 * np.eye(3)[truth] + np.random.default_rng(0).normal(size=(600, 3))
+        >>> y = np.array(["cat", "dog", "eel"])[truth]
+        >>> y[:180:3] = "dog"  # 60 of the 200 cats
+        >>> model = LegendreTronClassifier("noisy_label", random_state=0).fit(X, y)
+        >>> model.predict(X[:3]).tolist()
+        ['cat', 'dog', 'eel']
+        >>> model.predict_proba(X).shape == model.decision_function(X).shape == (600, 3)
+        True
+        >>> round(model.noise_rate_, 1), model.confusions_[0][:2]
+        (0.1, ('cat', 'dog'))
+        >>> int((model.label_quality(X, y) < 0.5).sum())
+        60
+        >>> model.save("pets.model")
+        >>> LegendreTronClassifier.load("pets.model").weight_decay_ == model.weight_decay_
+        True
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -124,7 +158,20 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LegendreTronClassifier":
-        """Train on an array, a DataFrame or a sparse matrix, with labels of any type."""
+        """Train a new model.
+
+        Args:
+            X: an array, a DataFrame or a sparse matrix, (rows, features).
+            y: labels of any type, (rows).
+            sample_weight: None, or weights of at least 0, (rows).
+
+        Returns:
+            The estimator.
+
+        Raises:
+            ValueError: a feature is not finite, there is one class, every weight is 0, an argument
+                of the estimator is wrong, or the loss diverged.
+        """
         return self._fit(X, y, sample_weight)
 
     def _fit(
@@ -183,6 +230,30 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         fewer = named_losses.is_binary(self.loss) or named_losses.fixed_classes(criterion)
         return len(self.classes_) - fewer
 
+    def _problem(self, X: Any, labels: np.ndarray, weights: np.ndarray) -> Problem:
+        paper = self.recipe == "paper"
+        return Problem(
+            *(X, labels, weights),
+            new_loss=lambda: self._new_loss(self.backend),
+            logit_count=self._logit_count,
+            dtype=getattr(torch, self.dtype or ("float64" if paper else X.dtype.name)),
+            device="cuda" if self.backend == "triton" and torch.cuda.is_available() else "cpu",
+            binary=named_losses.is_binary(self.loss),
+            padded=paper and named_losses.entry(self.loss).paper_pads,
+        )
+
+    def _choose(self, problem: Problem) -> Choice:
+        """The scaling and the recipe, with a search for what was not given."""
+        recipe = self._recipe(problem.weights)
+        if self.recipe == "paper":
+            return Choice(self.scaling or "none", recipe)
+        if self.weight_decay is not None:
+            return Choice(self.scaling or "standard", recipe)
+        scalings = [self.scaling] if self.scaling else SEARCHED_SCALINGS
+        free = self.epochs is None and self.learning_rate is None and not self.early_stopping
+        seed = torch.initial_seed()
+        return search(problem, recipe, scalings, seed, may_shorten=free, verbose=self.verbose)
+
     def _train(
         self,
         X: Any,
@@ -191,31 +262,22 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         rng: np.random.RandomState,
         monitor: Callable[[int], object] | None,
     ) -> None:
-        paper = self.recipe == "paper"
-        dtype = getattr(torch, self.dtype or ("float64" if paper else X.dtype.name))
-        device = "cuda" if self.backend == "triton" and torch.cuda.is_available() else "cpu"
+        validation = None
         if self.early_stopping:
             held = hold_out(labels, self.validation_fraction, rng)
             validation = X[held], labels[held], weights[held]
             X, labels, weights = X[~held], labels[~held], weights[~held]
-        scaling = Scaling.of(X, weights, self.scaling or ("none" if paper else "standard"))
+        problem = self._problem(X, labels, weights)
+        kind, recipe = self._choose(problem)
+        self.scaling_, self.weight_decay_ = kind, float(recipe.weight_decay)
+        self.learning_rate_ = float(recipe.learning_rate)
 
-        def tensors(X: Any, labels: np.ndarray, weights: np.ndarray) -> tuple[Any, Tensor, Tensor]:
-            target = torch.from_numpy(labels).to(device, torch.int64)
-            target = target.to(dtype)[:, None] if named_losses.is_binary(self.loss) else target
-            relative = torch.from_numpy(weights / weights.mean()).to(device, dtype)
-            return scaling.apply(X, dtype, device), target, relative
-
-        criterion = self._new_loss(self.backend).to(device, dtype)
-        fixed = int(paper and named_losses.entry(self.loss).paper_pads)
-        linear = scaling.linear(X, self._logit_count(criterion) - fixed, dtype).to(device)
-        model = nn.Sequential(linear, nn.ZeroPad1d((0, 1))) if fixed else linear
+        scaling, learner = problem.scaled(kind)[0], problem.learner(kind)
+        linear, model, criterion = learner
         stopping = None
-        if self.early_stopping:
-            stopping = EarlyStopping(model, criterion, *tensors(*validation))
-        weighted = stopping is not None or weights.min() < weights.max()
-        criterion.reduction = "none" if weighted else "mean"
-        recipe = self._recipe(weights)
+        if validation is not None:
+            rows = scaling.apply(validation[0], problem.dtype, problem.device)
+            stopping = EarlyStopping(model, criterion, rows, *problem.targets(*validation[1:]))
 
         def on_epoch(done: int, loss: float) -> bool:
             bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
@@ -225,12 +287,9 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
                 monitor(done)
             return stopping is not None and stopping.epochs_since_best() >= self.n_iter_no_change
 
-        rows, target, relative = tensors(X, labels, weights)
         with tqdm(total=recipe.epochs, unit="epoch", disable=not self.verbose, leave=False) as bar:
-            self.loss_curve_ = train(
-                *(model, criterion, rows, target, recipe),
-                row_weights=relative if weighted else None,
-                on_epoch=on_epoch,
+            self.loss_curve_ = problem.train(
+                learner, kind, recipe, by_row=stopping is not None, on_epoch=on_epoch
             )
         self.n_iter_ = len(self.loss_curve_)
         self.validation_curve_ = [] if stopping is None else stopping.losses
@@ -277,28 +336,105 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
             yield np.hstack([1 - p, p]) if named_losses.is_binary(self.loss) else p
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Scores whose largest is the prediction; for two classes, one whose sign is."""
+        """Scores (rows, classes), whose largest is the prediction; for two classes (rows), by sign.
+
+        It takes and raises what `predict` does.
+        """
         if named_losses.is_binary(self.loss):
             return self.predict_proba(X)[:, 1] - 0.5
         scores = np.concatenate([loss._scores(x).numpy() for loss, x in self._unmasked(X)])
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable label of each row."""
+        """The most probable label of each row.
+
+        Args:
+            X: as in `fit`.
+
+        Returns:
+            Labels from `classes_`, (rows).
+
+        Raises:
+            ValueError: the model is not fitted, or `X` has other features, or some not finite.
+        """
         best = self._best(X)  # first, as it says if the model is not fitted
         return self.classes_[best]
 
-    @available_if(lambda self: self.loss not in TRAITS or TRAITS[self.loss].probabilistic)
+    @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities, with a column for each of `classes_`."""
+        """Probabilities (rows, classes), in the order of `classes_`.
+
+        It takes and raises what `predict` does.
+        """
         return np.concatenate(list(self._probabilities(X)))
 
+    @available_if(_has_probabilities)
+    def label_quality(self, X: Any, y: Any) -> np.ndarray:
+        """The model's probability of each row's label, which is low where that is probably wrong.
+
+        A model that has memorised its training rows trusts their labels. The `audit` command
+        scores each row by a model that never saw it.
+
+        Args:
+            X, y: as in `fit`.
+
+        Returns:
+            The probabilities, (rows). A label that is not in `classes_` gets 0.
+
+        Raises:
+            ValueError: as `predict` does, or `y` has another length.
+        """
+        check_is_fitted(self)
+        check_consistent_length(X, y := column_or_1d(y))
+        index = {label: at for at, label in enumerate(self.classes_.tolist())}
+        given, parts = np.array([index.get(label, -1) for label in y.tolist()]), []
+        for p in self._probabilities(X):
+            own, given = given[: len(p)], given[len(p) :]
+            parts.append(np.where(own < 0, 0, p[np.arange(len(p)), own]))
+        return np.concatenate(parts)
+
+    def _noisy_loss(self) -> NoisyLabelLoss:
+        check_is_fitted(self)
+        if not isinstance(self.loss_, NoisyLabelLoss):
+            raise AttributeError('only a model fitted with loss="noisy_label" estimates the noise')
+        return self.loss_
+
+    @property
+    def noise_rate_(self) -> float:
+        """The estimated share of wrong training labels, under `loss="noisy_label"`."""
+        return self._noisy_loss().noise_rate()
+
+    @property
+    def confusions_(self) -> list[Confusion]:
+        """`NoisyLabelLoss.confusions()`, with labels in place of class indices."""
+        pairs, names = self._noisy_loss().confusions(), self.classes_.tolist()
+        return [Confusion(names[true], names[given], rate) for true, given, rate in pairs]
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model atomically, in the format of `legendretron-fast train --save`."""
+        """Write the fitted model atomically, in the format of `legendretron-fast train --save`.
+
+        Args:
+            path: the file to write or replace.
+
+        Raises:
+            ValueError: the model is not fitted, or its labels are neither numbers nor strings.
+            OSError: the file cannot be written.
+        """
         check_is_fitted(self)
         _saved.write(path, self)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "LegendreTronClassifier":
-        """Read a saved model. No code in the file is run."""
+        """Read a saved model. No code in the file is run.
+
+        Args:
+            path: a file that `save` or `legendretron-fast train --save` wrote.
+
+        Returns:
+            The fitted estimator.
+
+        Raises:
+            ValueError: the file is damaged, is no model, or comes from a later release.
+            OSError: it cannot be read.
+        """
         return _saved.read(path, cls)[0]

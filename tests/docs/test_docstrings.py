@@ -12,7 +12,6 @@ from support.public_names import NAMES, Name, entries, section
 
 import legendretron_fast as lf
 
-_UNFINISHED = ("lf.estimators.LegendreTronClassifier", "lf.estimators.audit")
 _ARRAY = re.compile(r"Tensor|[Aa]rray")
 _SHAPED = re.compile(r"\(|shape|\bas in\b")
 _LIKE = re.compile(r"It takes and raises what `(\w+)` does")
@@ -72,8 +71,6 @@ def is_shown(member):
 
 @pytest.mark.parametrize("path", NAMES)
 def test_a_docstring_is_complete(path):
-    if path.startswith(_UNFINISHED) and list(faults(NAMES[path])):
-        pytest.xfail("its docstring lacks a section")
     assert not list(faults(NAMES[path]))
 
 
