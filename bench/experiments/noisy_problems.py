@@ -74,7 +74,7 @@ def noise_matrix(noise: str, X: Tensor, y: Tensor, classes: int) -> np.ndarray:
     return same + float(percent) / 100 * (moves - same)
 
 
-def _drawn(matrix: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def drawn(matrix: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     labels = y.copy()
     for j, chances in enumerate(matrix):
         labels[y == j] = rng.choice(len(matrix), (y == j).sum(), p=chances)
@@ -111,7 +111,7 @@ class Problem:
             self.matrix /= self.matrix.sum(1, keepdims=True)
         else:
             self.matrix = noise_matrix(noise, self.X, self.truth, self.classes)
-            labels = _drawn(self.matrix, y[known], np.random.default_rng(seed))
+            labels = drawn(self.matrix, y[known], np.random.default_rng(seed))
         self.labels = torch.from_numpy(labels)
 
     def fit(self, criterion: Any, step: int | None, epochs: int | None) -> nn.Module:

@@ -3,17 +3,19 @@
 The held-out labels are as noisy as the others. See docs/estimator.md for the method.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from sklearn.utils import gen_batches
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._train.loop import DivergedError, Recipe
+from ..modules.noisy import NoisyLabelLoss
 from ._problem import Problem
 
 SEARCHED_SCALINGS = ("standard", "shared")
@@ -70,13 +72,21 @@ def with_epochs(recipe: Recipe, epochs: int) -> Recipe:
     return recipe._replace(epochs=epochs, learning_rate=rate)
 
 
-def _chances(scores: Tensor, labels: np.ndarray) -> Tensor:
-    """Each row's probability of its label, at each sharpness."""
-    scores, given = scores.float().cpu(), torch.from_numpy(labels)[:, None]
+def _chances(scores: Tensor, labels: np.ndarray, criterion: nn.Module) -> Tensor:
+    """Each row's probability of its label, at each sharpness.
+
+    A loss that models the noise has its confusions counted. Otherwise the verdict would go to the
+    setting that corrects the least.
+    """
+    scores, given = scores.float().cpu(), torch.from_numpy(labels).long()
+    sources, rates = given[:, None], torch.ones(())
+    if isinstance(criterion, NoisyLabelLoss):
+        sources, rates, floor, _ = (part.cpu()[given] for part in criterion.table())
+        sources, rates = sources.long().clamp(min=0), rates / (1 - floor * scores.shape[1])[:, None]
     scores = scores - scores.amax(1, keepdim=True)
     # The clamp keeps exp from its slow subnormal results.
     sharpened = ((scores * sharpness).clamp_(min=-60).exp_() for sharpness in _SHARPNESS)
-    return torch.stack([each.gather(1, given)[:, 0] / each.sum(1) for each in sharpened])
+    return torch.stack([(e.gather(1, sources) * rates).sum(1) / e.sum(1) for e in sharpened])
 
 
 def _row_losses(chances: Tensor, classes: int, shares: np.ndarray) -> np.ndarray:
@@ -113,6 +123,11 @@ class _Trials:
         self.top = int(math.log(self.rows * math.sqrt(problem.X.shape[1]), _RUNG))
         self.losses: dict[_Setting, np.ndarray] = {}
 
+    def short_epochs(self) -> int:
+        batches = math.ceil((self.rows - len(self.folds[0])) / self.recipe.batch_size)
+        share = round(self.recipe.epochs / _SHORTER / len(self.folds))
+        return min(self.recipe.epochs, max(math.ceil(_FEWEST_STEPS / batches), share))
+
     def choice(self, setting: _Setting) -> Choice:
         recipe = self.recipe._replace(weight_decay=_RUNG**setting.rung / self.rows)
         return Choice(setting.scaling, with_epochs(recipe, setting.epochs))
@@ -129,7 +144,7 @@ class _Trials:
                 return np.full(len(self.shares), _DIVERGED)
             for part in gen_batches(len(held), max(1, _SCORES_PER_CHUNK // self.classes)):
                 scores = problem.scores(learner, scaling, held[part])
-                chances.append(_chances(scores, problem.labels[held[part]]))
+                chances.append(_chances(scores, problem.labels[held[part]], learner.criterion))
         return _row_losses(torch.cat(chances, 1).nan_to_num(0), self.classes, self.shares)
 
     def gain(self, old: _Setting, new: _Setting) -> tuple[float, float]:
@@ -164,6 +179,24 @@ class _Trials:
         return best
 
 
+@contextlib.contextmanager
+def _trials(problem: Problem, recipe: Recipe, seed: int, verbose: bool) -> Iterator[_Trials | None]:
+    """None for a tiny set. torch's generator is put back, so no later fit depends on the trials."""
+    folds = validation_folds(problem.labels, np.random.default_rng(seed))
+    bar = tqdm(desc="choosing the decay", unit=" trials", disable=not verbose, leave=False)
+    with bar, torch.random.fork_rng(devices=[]):
+        yield _Trials(problem, recipe, folds, seed, bar.update) if folds else None
+
+
+def short_search(problem: Problem, recipe: Recipe, seed: int, verbose: bool = False) -> Choice:
+    """The scaling and the decay for a recipe that is short already."""
+    with _trials(problem, recipe, seed, verbose) as trials:
+        if trials is None:
+            return Choice(SEARCHED_SCALINGS[0], recipe)
+        best = trials.best_of_length(trials.short_epochs(), SEARCHED_SCALINGS)
+    return trials.choice(best._replace(epochs=recipe.epochs))
+
+
 def search(
     problem: Problem,
     recipe: Recipe,
@@ -173,21 +206,13 @@ def search(
     may_shorten: bool,
     verbose: bool = False,
 ) -> Choice:
-    """The best of `scalings` and the recipe for it, or for a tiny set the first and `recipe`.
-
-    It leaves torch's generator as it was, so a fit that follows is that of the same settings given.
-    """
-    folds = validation_folds(problem.labels, np.random.default_rng(seed))
-    if not folds:
-        return Choice(scalings[0], recipe)
-    batches = math.ceil((len(problem.labels) - len(folds[0])) / recipe.batch_size)
-    epochs = max(math.ceil(_FEWEST_STEPS / batches), round(recipe.epochs / _SHORTER / len(folds)))
-    bar = tqdm(desc="choosing the decay", unit=" trials", disable=not verbose, leave=False)
-    with bar, torch.random.fork_rng(devices=[]):
-        trials = _Trials(problem, recipe, folds, seed, bar.update)
-        short = trials.best_of_length(min(epochs, recipe.epochs), scalings)
+    """The best of `scalings` and the recipe for it, or for a tiny set the first and `recipe`."""
+    with _trials(problem, recipe, seed, verbose) as trials:
+        if trials is None:
+            return Choice(scalings[0], recipe)
+        short = trials.best_of_length(trials.short_epochs(), scalings)
         # The net slowly learns a scale that undoes the decay, so length regularises too.
-        longer = short._replace(epochs=min(_LONGER * epochs, recipe.epochs))
+        longer = short._replace(epochs=min(_LONGER * short.epochs, recipe.epochs))
         if not may_shorten:
             return trials.choice(trials.climb(longer, 1)._replace(epochs=recipe.epochs))
         gain, error = trials.gain(short, longer)

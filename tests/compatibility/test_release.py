@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from write_fits_fixture import CASES, probabilities
 from write_fixtures import answers, fresh_modules, pesg_step, results, schemas, signatures
 
 import legendretron_fast as lf
@@ -57,6 +58,11 @@ def test_an_optimisers_state_dict():
     criterion.load_state_dict(criterion_state)
     optimiser.load_state_dict(optimiser_state)
     torch.testing.assert_close(pesg_step(optimiser, criterion, bias), EXPECTED["pesg"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_fit_with_given_settings(name):
+    np.testing.assert_allclose(probabilities(name), np.load(FOLDER / "fits.npz")[name], atol=1e-7)
 
 
 @pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")

@@ -63,6 +63,13 @@ def test_each_experiment_writes_its_part_of_the_docs(run, tmp_path, name, expect
     assert image is None or (tmp_path / "docs" / image).read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_estimators_experiments_write_its_page(run):
+    page = run("defaults", "--sets", "iris", "cifar100n", page="estimator.md")
+    assert "| iris | " in page and "| cifar100n | " in page
+    page = run("wrong_labels", "--sets", "cifar100n", "--methods", "audit", page="estimator.md")
+    assert "| iris | " in page and "| CIFAR-100N, crowd labels | 0." in page
+
+
 def test_an_interrupted_experiment_resumes(run, tmp_path):
     page = run("paper_table", "--sets", "iris")
     (record,) = (tmp_path / "results").iterdir()

@@ -1,0 +1,134 @@
+"""What the estimator chooses on held-out rows, what it says of label noise, and the audit."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
+
+import legendretron_fast as lf
+from legendretron_fast._train.loop import with_label_noise
+from legendretron_fast.estimators import LegendreTronClassifier, _audit, _search, classifier
+
+
+def embeddings(rows, classes=8, features=150, spread=0.35):
+    """Unit vectors with more features than a class has rows, so a linear model can memorise them."""
+    rng = np.random.default_rng(0)
+    y = np.arange(rows) % classes
+    X = spread * rng.normal(size=(classes, features))[y] + rng.normal(size=(rows, features))
+    return (X / np.linalg.norm(X, axis=1, keepdims=True)).astype(np.float32), y
+
+
+def paired(y, rate):
+    return np.where(np.random.default_rng(1).random(len(y)) < rate, (y + 1) % (y.max() + 1), y)
+
+
+@pytest.fixture(scope="module")
+def chosen():
+    X, y = embeddings(2400)
+    labels = with_label_noise(y[:400], 8, 0.25, np.random.default_rng(0))
+    model = LegendreTronClassifier(random_state=0).fit(X[:400], labels)
+    return model, (X[:400], labels), (X[400:], y[400:])
+
+
+def test_the_default_does_not_memorise_wrong_labels(chosen):
+    model, training, test = chosen
+    fixed = LegendreTronClassifier(weight_decay=1 / 400, epochs=100, random_state=0)
+    peer = LogisticRegression().fit(*training).score(*test)
+    assert fixed.fit(*training).score(*test) < peer - 0.1
+    assert model.score(*test) > peer - 0.015
+
+
+def test_the_chosen_settings_repeat_the_fit_and_are_saved(chosen, tmp_path):
+    model, training, _ = chosen
+    model.save(tmp_path / "model")
+    loaded = LegendreTronClassifier.load(tmp_path / "model")
+    given = {
+        name: getattr(loaded, name + "_") for name in ("weight_decay", "scaling", "learning_rate")
+    }
+    again = LegendreTronClassifier(**given, epochs=loaded.n_iter_, random_state=0).fit(*training)
+    np.testing.assert_array_equal(again.coef_, model.coef_)
+
+
+def test_what_is_given_is_not_searched(monkeypatch):
+    X, y = embeddings(80, features=5)
+    model = LegendreTronClassifier(epochs=3, scaling="max", learning_rate=0.2).fit(X, y)
+    assert (model.n_iter_, model.scaling_, model.learning_rate_) == (3, "max", 0.2)
+    monkeypatch.delattr(classifier, "search")
+    assert model.set_params(weight_decay=0.5).fit(X, y).weight_decay_ == 0.5
+    assert LegendreTronClassifier(recipe="paper", epochs=1).fit(X, y).weight_decay_ == 0.01
+
+
+@pytest.mark.parametrize("sizes", [[1, 1], [1, 2, 3], [40, 1, 1, 2], [1] * 40])
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
+def test_tiny_sets_and_classes_of_one_row(sizes):
+    y = np.repeat(np.arange(len(sizes)), sizes)
+    X = sparse.csr_array(np.eye(len(sizes))[y])
+    assert LegendreTronClassifier(epochs=60, learning_rate=0.1).fit(X, y).score(X, y) > 0.9
+    for held in _search.validation_folds(y, np.random.default_rng(0)):
+        assert set(np.delete(y, held)) == set(y)
+    found = _audit.audit(X, y)
+    assert ((found.quality >= 0) & (found.quality <= 1)).all()
+
+
+def test_a_fitted_model_reports_the_noise_by_label(tmp_path):
+    X, truth = embeddings(1500, classes=3, features=20, spread=2.0)
+    names = np.array(["a", "b", "c"])
+    wrong = (truth == 2) & (np.arange(1500) < 450)
+    y = names[np.where(wrong, 0, truth)]
+    fitted = LegendreTronClassifier("noisy_label", epochs=40, random_state=0).fit(X, y)
+    fitted.save(tmp_path / "model")
+    for model in fitted, LegendreTronClassifier.load(tmp_path / "model"):
+        assert model.noise_rate_ == pytest.approx(0.1, abs=0.02)
+        assert model.confusions_[0] == ("c", "a", pytest.approx(0.3, abs=0.04))
+        np.testing.assert_array_equal(model.label_quality(X, y) < 0.5, wrong)
+    fitted.set_params(loss="canonical", epochs=1).fit(X, y)
+    assert not hasattr(fitted, "noise_rate_") and not hasattr(fitted, "confusions_")
+
+
+def test_label_quality_is_the_labels_probability(chosen, monkeypatch):
+    model, (X, y), _ = chosen
+    expected = model.predict_proba(X)[np.arange(len(y)), y]
+    monkeypatch.setattr(classifier, "_SCORES_PER_CHUNK", 56)
+    np.testing.assert_allclose(model.label_quality(X, y), expected)
+    assert model.label_quality(X[:2], [99, -1]).tolist() == [0, 0]
+    with pytest.raises(ValueError, match="inconsistent numbers of samples"):
+        model.label_quality(X, y[1:])
+
+
+def taught():
+    criterion, y = lf.NoisyLabelLoss(5), np.arange(500) % 5
+    for _ in range(3):
+        criterion(9 * torch.eye(5)[y], torch.from_numpy(paired(y, 0.3)))
+    return criterion.eval(), torch.randn(20, 5), torch.arange(20) % 5
+
+
+def test_the_search_and_the_audit_read_the_table_as_the_loss_does():
+    criterion, logits, labels = taught()
+    table = criterion.table()
+
+    def chance(z):
+        return lf.functional.noisy_label_loss(z, labels, *table[:3], reduction="none").neg().exp()
+
+    uniform = 5 * table.floor[0]
+    scored = _search._chances(logits, labels.numpy(), criterion)[_search._AS_FITTED]
+    torch.testing.assert_close((1 - uniform) * scored + uniform / 5, chance(logits))
+    matrix = torch.stack([chance(60 * torch.eye(5)[[k] * 20]) for k in range(5)], 1)
+    bayes = matrix * logits.softmax(1) / chance(logits)[:, None]
+    torch.testing.assert_close(_audit._posterior(logits, labels, table).float(), bayes)
+
+
+def test_an_audit_holds_where_a_model_can_memorise():
+    X, y = embeddings(240, features=400, spread=0.5)
+    labels = paired(y, 0.2)
+    memorised = LegendreTronClassifier("noisy_label", weight_decay=0, epochs=150, random_state=0)
+    assert memorised.fit(X, labels).score(X, labels) > 0.95
+    state = torch.get_rng_state()
+    with torch.no_grad():
+        found = _audit.audit(X, labels)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert average_precision_score(labels != y, -found.quality) > 0.95
+    assert (found.suggested == y).mean() > 0.95
+    assert found.noise_rate == pytest.approx((labels != y).mean(), abs=0.05)
+    assert all(given == (true + 1) % 8 for true, given, _ in found.confusions[:4])
