@@ -1,4 +1,4 @@
-"""The estimator's defaults against scikit-learn's `LogisticRegression()`, on clean and noisy labels.
+"""The estimator's defaults against scikit-learn's `LogisticRegression()`, with and without noise.
 
 Both get the same features, as the file has them, and the same labels. The test labels are true.
 """

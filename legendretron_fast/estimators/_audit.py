@@ -13,12 +13,13 @@ from tqdm.auto import tqdm
 from .._train.loop import Recipe
 from ..modules.noisy.loss import Confusion, NoiseTable, NoisyLabelLoss
 from ._problem import Problem
-from ._search import FOLDS, deal, short_search
+from ._search import FOLDS, deal, evenly, short_search
 
 _EPOCHS, _FEWEST_STEPS = 4, 200  # of each fold's model
 _RATE = 0.02
-_PASSES = 2  # of the table over the rows. With more, it takes chance mistakes for confusions.
-_FEWEST_TABLE_ROWS = 2000
+# The table passes over the rows twice, as more would take chance mistakes for confusions. A small
+# set needs more, to outweigh the table's prior.
+_PASSES, _FEWEST_TABLE_ROWS = 2, 4000
 _SCORES_PER_CHUNK = 2**20
 
 
@@ -49,7 +50,8 @@ def _cross_fit(
     folds, fitted = deal(labels, rng), []
     for fold in tqdm(np.unique(folds), unit="fold", disable=not verbose, leave=False):
         rows, learner = rng.permutation(np.flatnonzero(folds == fold)), problem.learner(scaling)
-        problem.train(learner, scaling, recipe, without=rows[sizes[labels[rows]] > 1])
+        held = rows[sizes[labels[rows]] > 1]
+        problem.train(learner, scaling, evenly(recipe, len(labels) - len(held)), without=held)
         fitted.append((rows, learner))
 
     def logits() -> Iterator[tuple[np.ndarray, Tensor]]:

@@ -15,7 +15,12 @@ FORMAT, VERSION = "legendretron-fast classifier", 2
 _LOSS = "loss."
 _NO_LAYOUT = Layout()
 # What the fit used, with their types. Each may be absent.
-_CHOSEN = {"weight_decay": (int, float), "scaling": (str,), "learning_rate": (int, float)}
+_CHOSEN = {
+    "weight_decay": (int, float),
+    "scaling": (str,),
+    "learning_rate": (int, float),
+    "batch_size": (int,),
+}
 
 
 def _plain(value: Any) -> Any:

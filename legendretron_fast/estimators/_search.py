@@ -27,6 +27,7 @@ _FEWEST_STEPS = 100
 _LONGER = 3  # times the epochs, in the trial that asks whether to train for long
 _RUNG = 4  # the ratio of neighbouring decays
 _CLEARLY = 2  # standard errors
+_MUCH = 0.1  # nats, or that share of a loss below 1
 _MARGIN = 0.02  # nats by which a later scaling must beat the first
 _DIVERGED = 1e3  # nats, which any model beats
 _SCORES_PER_CHUNK = 2**21
@@ -70,6 +71,11 @@ def with_epochs(recipe: Recipe, epochs: int) -> Recipe:
     """`recipe` in fewer epochs, at a rate that makes up for some of them."""
     rate = recipe.learning_rate * math.sqrt(recipe.epochs / epochs)
     return recipe._replace(epochs=epochs, learning_rate=rate)
+
+
+def evenly(recipe: Recipe, rows: int) -> Recipe:
+    """`recipe` in batches of about one size. A last batch of a few rows would shake a small fit."""
+    return recipe._replace(batch_size=math.ceil(rows / math.ceil(rows / recipe.batch_size)))
 
 
 def _chances(scores: Tensor, labels: np.ndarray, criterion: nn.Module) -> Tensor:
@@ -139,7 +145,7 @@ class _Trials:
             torch.default_generator.manual_seed(self.seed)  # so only the settings differ
             learner = problem.learner(scaling)
             try:
-                problem.train(learner, scaling, recipe, without=held)
+                problem.train(learner, scaling, evenly(recipe, self.rows - len(held)), without=held)
             except DivergedError:
                 return np.full(len(self.shares), _DIVERGED)
             for part in gen_batches(len(held), max(1, _SCORES_PER_CHUNK // self.classes)):
@@ -157,20 +163,26 @@ class _Trials:
         mean = float(gains @ self.shares)
         return mean, float(np.linalg.norm((gains - mean) * self.shares))
 
-    def climb(self, start: _Setting, step: int, patience: float = 0) -> _Setting:
-        """The best rung from `start` on, until one loses by `patience` standard errors."""
+    def loss(self, setting: _Setting) -> float:
+        return float(self.losses[setting] @ self.shares)
+
+    def climb(self, start: _Setting, step: int, patient: bool = False) -> _Setting:
+        """The last rung from `start` on that wins by a standard error.
+
+        It stops at one that does not, or if `patient` at one that loses by much.
+        """
         best = start
         for rung in range(start.rung + step, self.top + 1 if step > 0 else -1, step):
             gain, error = self.gain(best, start._replace(rung=rung))
-            if gain > 0:
+            if gain > error:
                 best = start._replace(rung=rung)
-            elif -gain >= patience * error:
+            elif not patient or -gain > max(_CLEARLY * error, _MUCH * min(1, self.loss(best))):
                 break
         return best
 
     def best_of_length(self, epochs: int, scalings: Sequence[str]) -> _Setting:
-        # Decays that are far too weak all do alike, so chance must not end this first climb.
-        best = self.climb(_Setting(scalings[0], 0, epochs), 1, _CLEARLY)
+        # Decays that are far too weak all memorise, and a stronger one may do a little worse.
+        best = self.climb(_Setting(scalings[0], 0, epochs), 1, patient=True)
         for scaling in scalings[1:]:
             other = best._replace(scaling=scaling)
             if self.gain(best, other)[0] > _MARGIN:

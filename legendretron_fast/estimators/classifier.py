@@ -32,7 +32,7 @@ from ._features import SCALINGS, Scaling
 from ._fitting import EarlyStopping, class_weights, default_recipe, hold_out
 from ._problem import Problem
 from ._scores import linear_scores
-from ._search import SEARCHED_SCALINGS, Choice, search
+from ._search import SEARCHED_SCALINGS, Choice, evenly, search
 from ._unmasked import without_masks
 
 _INPUT = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
@@ -73,7 +73,8 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         classes_: the sorted labels.
         coef_, intercept_: the logits are `X @ coef_.T + intercept_`, on unscaled features.
         loss_: the trained loss module, in float64, which turns logits into probabilities.
-        weight_decay_, scaling_, learning_rate_, n_iter_: what the fit used, and the epochs run.
+        weight_decay_, scaling_, learning_rate_, batch_size_: what the fit used.
+        n_iter_: the epochs run.
         loss_curve_, validation_curve_: the loss by epoch; the second is empty without early
             stopping.
 
@@ -255,6 +256,7 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
             return Choice(self.scaling or "none", recipe)
         if self.weight_decay is not None:
             return Choice(self.scaling or "standard", recipe)
+        recipe = recipe if self.batch_size else evenly(recipe, len(problem.labels))
         scalings = [self.scaling] if self.scaling else SEARCHED_SCALINGS
         free = self.epochs is None and self.learning_rate is None and not self.early_stopping
         seed = torch.initial_seed()
@@ -276,7 +278,7 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         problem = self._problem(X, labels, weights)
         kind, recipe = self._choose(problem)
         self.scaling_, self.weight_decay_ = kind, float(recipe.weight_decay)
-        self.learning_rate_ = float(recipe.learning_rate)
+        self.learning_rate_, self.batch_size_ = float(recipe.learning_rate), int(recipe.batch_size)
 
         scaling, learner = problem.scaled(kind)[0], problem.learner(kind)
         linear, model, criterion = learner

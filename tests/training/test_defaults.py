@@ -13,7 +13,7 @@ from legendretron_fast.estimators import LegendreTronClassifier, _audit, _search
 
 
 def embeddings(rows, classes=8, features=150, spread=0.35):
-    """Unit vectors with more features than a class has rows, so a linear model can memorise them."""
+    """Unit vectors with more features than a class has rows, which a linear model can memorise."""
     rng = np.random.default_rng(0)
     y = np.arange(rows) % classes
     X = spread * rng.normal(size=(classes, features))[y] + rng.normal(size=(rows, features))
@@ -44,11 +44,16 @@ def test_the_chosen_settings_repeat_the_fit_and_are_saved(chosen, tmp_path):
     model, training, _ = chosen
     model.save(tmp_path / "model")
     loaded = LegendreTronClassifier.load(tmp_path / "model")
-    given = {
-        name: getattr(loaded, name + "_") for name in ("weight_decay", "scaling", "learning_rate")
-    }
+    names = "weight_decay", "scaling", "learning_rate", "batch_size"
+    given = {name: getattr(loaded, name + "_") for name in names}
     again = LegendreTronClassifier(**given, epochs=loaded.n_iter_, random_state=0).fit(*training)
     np.testing.assert_array_equal(again.coef_, model.coef_)
+
+
+def test_no_batch_is_a_handful_of_rows():
+    X, y = embeddings(258, features=5)
+    assert LegendreTronClassifier(epochs=1).fit(X, y).batch_size_ == 129
+    assert LegendreTronClassifier(epochs=1, batch_size=256).fit(X, y).batch_size_ == 256
 
 
 def test_what_is_given_is_not_searched(monkeypatch):

@@ -88,7 +88,8 @@ def test_the_defaults_need_no_scaling():
 def test_cross_entropy_reaches_logistic_regression():
     X, y = blobs(200, spread=0.7)
     X = np.c_[X, np.ones(len(X))]  # scikit-learn leaves the intercept out of its penalty
-    ours = quick("cross_entropy", scaling="none", epochs=500).fit(X[:, :-1], y)
+    ours = quick("cross_entropy", scaling="none", epochs=500, weight_decay=1 / 200)
+    ours.fit(X[:, :-1], y)
     exact = LogisticRegression(fit_intercept=False, tol=1e-10).fit(X, y)
     np.testing.assert_allclose(ours.predict_proba(X[:, :-1]), exact.predict_proba(X), atol=1e-4)
 
