@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 from sklearn.datasets import dump_svmlight_file
+from support import HINGES
 
 from legendretron_fast import cli
 from legendretron_fast._train import named_losses
@@ -40,8 +41,7 @@ def test_train_plots_and_saves_each_loss_for_predict(command, tmp_path, loss):
     out = command("train", "data", "--loss", loss, "--save", "model", *plot, *QUICK).out
     assert figure(out, "test rows") == 40
     assert figure(out, "test accuracy") > 90
-    hinges = ("weston_watkins", "crammer_singer", "lee_lin_wahba")
-    assert ("test log loss" in out) == (loss not in hinges)
+    assert ("test log loss" in out) == (loss not in HINGES)
     assert not plot or "Learning curve" in (tmp_path / "plot.svg").read_text()
 
     out, err = command("predict", "model", "data")

@@ -10,6 +10,7 @@ from scipy import sparse
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from support import HINGES
 
 import legendretron_fast as lf
 from legendretron_fast._train import loop, named_losses
@@ -69,8 +70,7 @@ def test_every_loss_learns(loss):
     X, y = blobs(classes=2 if loss == "gev" else 4)
     model = quick(loss).fit(X, y)
     assert model.score(X, y) > 0.9
-    hinges = ("weston_watkins", "crammer_singer", "lee_lin_wahba")
-    assert hasattr(model, "predict_proba") == (loss not in hinges)
+    assert hasattr(model, "predict_proba") == (loss not in HINGES)
     if hasattr(model, "predict_proba"):
         p = model.predict_proba(X)
         np.testing.assert_allclose(p.sum(1), 1)
