@@ -73,7 +73,7 @@ class Canonical final : public RowLoss {
       const Vec m = z == -kInf ? Vec{} : given;
       const Vec loss = fenchel_young_ ? -mix.t : -(mix.high + log(mix.sum));
       totals[kMassSum] += m;
-      totals[kLossSum] += (z == -kInf) & (given != 0) ? splat(kInf) : m * loss;
+      totals[kLossSum] += ((z == -kInf) & (given != 0)) ? splat(kInf) : m * loss;
       for (int k = 0; k < terms_; ++k) {
         const Vec share = m * mix.e[k] / mix.sum;
         totals[kFirstTermSum + 2 * k] += share;

@@ -63,7 +63,7 @@ class Gev {
   // The losses at the score where F = positive / (positive + negative), from which a soft label's
   // loss is measured. That ratio would round to 1 too soon, so t = −log F comes from the odds.
   Losses floor(Vec positive, Vec negative) const {
-    const Vec odds = (positive > 0) & (negative > 0) ? negative / positive : splat(1);
+    const Vec odds = ((positive > 0) & (negative > 0)) ? negative / positive : splat(1);
     const Vec log_t = log(log1p(min(splat(-kLowest), odds)));
     const Losses at = losses(gumbel_ ? -log_t : expm1(min(splat(80), -xi_ * log_t)) * inverse_xi_);
     const Real low = xi_ > 0 ? c_ + inverse_xi_ : kInf, high = xi_ < 0 ? -inverse_xi_ - c_ : kInf;
