@@ -1,6 +1,7 @@
 // The multiclass hinges: a sum or a maximum of [1 + z_j − pivot]₊ over the classes j but the label.
 // The pivot is the label's score, or for Lee-Lin-Wahba the mean of the unmasked scores, or of the
-// finite ones if all are masked. It is kept as `top` + `mean`, so that equal huge scores are exact.
+// finite ones if all are masked. It is kept as one of those scores, `top`, plus `mean`, so that
+// equal huge scores are exact.
 #pragma once
 
 #include "simd/row_loss.h"
@@ -16,7 +17,7 @@ class Hinge final : public RowLoss {
     Real* const z = span.z;
     s.top = s.own;
     if (kind_ == Loss::kLeeLinWahba) {
-      s.top = largest(z, span.padded, kLowest);
+      if (!(s.own > kMasked)) s.top = largest(z, span.padded, kLowest);
       double sums[2];
       accumulate(span.padded, sums, [z, top = s.top, floor = left_out(s)](Index i, Vec* sum) {
         const Vec v = load(z + i);
@@ -28,10 +29,12 @@ class Hinge final : public RowLoss {
     }
     z[span.label] = -kInf;
     double sums[2];
-    accumulate(span.padded, sums, [z, top = s.top, mean = s.mean](Index i, Vec* sum) {
-      const Vec margin = max(Vec{}, 1 + ((load(z + i) - top) - mean));
-      sum[0] += margin;
-      sum[1] += margin > 0 ? splat(1) : Vec{};
+    with_lead(s, [&](auto lead) LF_INLINE_LAMBDA {
+      accumulate(span.padded, sums, [z, lead](Index i, Vec* sum) {
+        const Vec margin = max(Vec{}, 1 + lead(load(z + i)));
+        sum[0] += margin;
+        sum[1] += margin > 0 ? splat(1) : Vec{};
+      });
     });
     s.loss = sums[0];
     s.active = sums[1];
@@ -51,6 +54,10 @@ class Hinge final : public RowLoss {
     if (kind_ == Loss::kCrammerSinger) {
       for (Index i = 0; i < padded; i += kLanes) store(out + i, splat(0 * unit));
       if (s.active > 0) out[Index(s.worst)] = unit;
+    } else if (kind_ == Loss::kWestonWatkins && 0 * unit == 0) {  // finite
+      for (Index i = 0; i < padded; i += kLanes) {
+        store(out + i, load(z + i) - top > -1 ? splat(unit) : Vec{});
+      }
     } else {
       const Real shared = kind_ == Loss::kLeeLinWahba ? -unit * s.active / s.members : 0 * unit;
       for (Index i = 0; i < padded; i += kLanes) {
@@ -62,11 +69,25 @@ class Hinge final : public RowLoss {
     out[span.label] = -unit * s.active * share;
   }
 
+  // The scan changes z only at the label, which the gradient does not read.
+  Real with_gradient(RowState& state, const Span& span, Real scale, Real*) const override {
+    scan(state, span);
+    gradient(state, span, scale, span.z);
+    return finish(state, nullptr);
+  }
+
  private:
   struct State : RowState {
     Real mean, loss, active, members, worst;  // counts and indices are exact below 2^24
   };
   static_assert(sizeof(State) <= SavedLayout(0, 0, 0).state * sizeof(Real));
+
+  // Calls body(lead), where lead(z) is z less the pivot.
+  template <class Body>
+  LF_INLINE void with_lead(const State& s, const Body& body) const {
+    if (kind_ != Loss::kLeeLinWahba) return body([top = s.top](Vec v) { return v - top; });
+    body([top = s.top, mean = s.mean](Vec v) { return (v - top) - mean; });
+  }
 
   // Scores up to this stay out of the mean.
   static Real left_out(const State& s) { return s.top > kMasked ? kMasked : -kInf; }
