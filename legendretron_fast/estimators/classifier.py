@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
@@ -11,39 +11,26 @@ import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import (
     Tags,
-    check_consistent_length,
     check_random_state,
-    column_or_1d,
-    gen_batches,
 )
 from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
-from torch import Tensor, nn
+from torch import nn
 from tqdm.auto import tqdm
 
-from .._options import BACKENDS, TRAITS
+from .._options import BACKENDS
 from .._train import named_losses
 from .._train.loop import PAPER_RECIPE, Linear, Recipe
-from ..modules.noisy.loss import Confusion, NoisyLabelLoss
 from . import _saved
 from ._features import SCALINGS, Scaling
+from ._fitted import INPUT, Fitted
 from ._fitting import EarlyStopping, class_weights, default_recipe, hold_out
 from ._problem import Problem
-from ._scores import linear_scores
 from ._search import SEARCHED_SCALINGS, Choice, evenly, search
-from ._unmasked import without_masks
-
-_INPUT = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
-_SCORES_PER_CHUNK = 2**21  # bounds the memory of a prediction
 
 
-def _has_probabilities(model: Any) -> bool:
-    return model.loss not in TRAITS or TRAITS[model.loss].probabilistic
-
-
-class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
+class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
     """A linear model trained with Adam, together with its loss if that has parameters.
 
     Args:
@@ -192,7 +179,7 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         self._validate_params()
         if hasattr(self, "coef_"):  # a fit that fails must not leave half of an older one
             delattr(self, "coef_")
-        X, y = validate_data(self, X, y, **_INPUT)
+        X, y = validate_data(self, X, y, **INPUT)
         labels, weights = self._encode(X, y, sample_weight)
         if not weights.all():
             X, labels, weights = X[weights > 0], labels[weights > 0], weights[weights > 0]
@@ -314,109 +301,6 @@ class LegendreTronClassifier(ClassifierMixin, BaseEstimator):
         self.loss_ = copy.deepcopy(criterion).to("cpu", torch.float64).requires_grad_(False).eval()
         self.loss_.reduction = "mean"
         self.loss_.backend = "reference" if self.backend == "reference" else "auto"
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "coef_")
-
-    def _chunks(self, X: Any) -> Iterator[slice]:
-        return gen_batches(X.shape[0], max(1, _SCORES_PER_CHUNK // len(self.classes_)))
-
-    def _logits(self, X: Any) -> Iterator[Tensor]:
-        """The linear model's output, some rows at a time."""
-        check_is_fitted(self)
-        X = validate_data(self, X, reset=False, **_INPUT)
-        coef = np.ascontiguousarray(self.coef_.T)
-        for rows in self._chunks(X):
-            yield torch.from_numpy(linear_scores(X[rows], coef, self.intercept_, rows.start))
-
-    def _unmasked(self, X: Any) -> Iterator[tuple[Any, Tensor]]:
-        """`_logits`, each with a form of the loss that takes none of them for a mask."""
-        return ((without_masks(self.loss_, x), x) for x in self._logits(X))
-
-    def _best(self, X: Any) -> np.ndarray:
-        """Each row's index into `classes_`."""
-        best = [loss.predict(x).long().flatten().numpy() for loss, x in self._unmasked(X)]
-        return np.concatenate(best)
-
-    def _probabilities(self, X: Any) -> Iterator[np.ndarray]:
-        for loss, x in self._unmasked(X):
-            p = loss.prob(x).numpy()
-            yield np.hstack([1 - p, p]) if named_losses.is_binary(self.loss) else p
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Scores (rows, classes), whose largest is the prediction; for two classes (rows), by sign.
-
-        It takes and raises what `predict` does.
-        """
-        if named_losses.is_binary(self.loss):
-            return self.predict_proba(X)[:, 1] - 0.5
-        scores = np.concatenate([loss._scores(x).numpy() for loss, x in self._unmasked(X)])
-        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The most probable label of each row.
-
-        Args:
-            X: as in `fit`.
-
-        Returns:
-            Labels from `classes_`, (rows).
-
-        Raises:
-            ValueError: the model is not fitted, or `X` has other features, or some not finite.
-        """
-        best = self._best(X)  # first, as it says if the model is not fitted
-        return self.classes_[best]
-
-    @available_if(_has_probabilities)
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities (rows, classes), in the order of `classes_`.
-
-        It takes and raises what `predict` does.
-        """
-        return np.concatenate(list(self._probabilities(X)))
-
-    @available_if(_has_probabilities)
-    def label_quality(self, X: Any, y: Any) -> np.ndarray:
-        """The model's probability of each row's label, which is low where that is probably wrong.
-
-        A model that has memorised its training rows trusts their labels. The `audit` command
-        scores each row by a model that never saw it.
-
-        Args:
-            X, y: as in `fit`.
-
-        Returns:
-            The probabilities, (rows). A label that is not in `classes_` gets 0.
-
-        Raises:
-            ValueError: as `predict` does, or `y` has another length.
-        """
-        check_is_fitted(self)
-        check_consistent_length(X, y := column_or_1d(y))
-        index = {label: at for at, label in enumerate(self.classes_.tolist())}
-        given, parts = np.array([index.get(label, -1) for label in y.tolist()]), []
-        for p in self._probabilities(X):
-            own, given = given[: len(p)], given[len(p) :]
-            parts.append(np.where(own < 0, 0, p[np.arange(len(p)), own]))
-        return np.concatenate(parts)
-
-    def _noisy_loss(self) -> NoisyLabelLoss:
-        check_is_fitted(self)
-        if not isinstance(self.loss_, NoisyLabelLoss):
-            raise AttributeError('only a model fitted with loss="noisy_label" estimates the noise')
-        return self.loss_
-
-    @property
-    def noise_rate_(self) -> float:
-        """The estimated share of wrong training labels, under `loss="noisy_label"`."""
-        return self._noisy_loss().noise_rate()
-
-    @property
-    def confusions_(self) -> list[Confusion]:
-        """`NoisyLabelLoss.confusions()`, with labels in place of class indices."""
-        pairs, names = self._noisy_loss().confusions(), self.classes_.tolist()
-        return [Confusion(names[true], names[given], rate) for true, given, rate in pairs]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model atomically, in the format of `legendretron-fast train --save`.

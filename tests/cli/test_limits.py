@@ -15,7 +15,7 @@ import torch
 
 from legendretron_fast._train import files, limits, npz, text
 from legendretron_fast.cli import main
-from legendretron_fast.estimators import LegendreTronClassifier, classifier
+from legendretron_fast.estimators import LegendreTronClassifier, _fitted, _problem
 
 MODEL = str(Path(__file__).parents[1] / "fixtures" / "classifier-v1.npz")
 ROWS = b"1 1:1\n2 2:1\n"
@@ -154,10 +154,10 @@ def test_labels_that_are_ids(capsys):
     ("argv", "module", "step", "task"),
     [
         (["train", "rows"], text, "_decompressed", "read rows"),
-        (["train", "rows"], classifier, "train", "train on rows"),
+        (["train", "rows"], _problem, "train", "train on rows"),
         (["predict", MODEL, "rows"], npz, "read", f"read {MODEL}"),
-        (["predict", MODEL, "rows"], classifier.named_losses, "build", f"read {MODEL}"),
-        (["predict", MODEL, "rows"], classifier, "linear_scores", f"apply {MODEL} to rows"),
+        (["predict", MODEL, "rows"], _fitted.named_losses, "build", f"read {MODEL}"),
+        (["predict", MODEL, "rows"], _fitted, "linear_scores", f"apply {MODEL} to rows"),
     ],
     ids=["data", "training", "model", "loss", "prediction"],
 )

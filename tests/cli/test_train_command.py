@@ -11,7 +11,7 @@ from support import HINGES
 
 from legendretron_fast import cli
 from legendretron_fast._train import named_losses
-from legendretron_fast.estimators import LegendreTronClassifier, classifier
+from legendretron_fast.estimators import LegendreTronClassifier, _fitted
 
 QUICK = "--epochs", "20", "--learning-rate", "0.1"
 
@@ -189,7 +189,7 @@ def test_the_list_of_labels_has_them_as_written_and_one_on_a_line(command):
 
 @pytest.mark.parametrize("flags", [(), ("--probabilities",)])
 def test_a_row_that_overflows_is_named(command, monkeypatch, flags):
-    monkeypatch.setattr(classifier, "_SCORES_PER_CHUNK", 4)
+    monkeypatch.setattr(_fitted, "_SCORES_PER_CHUNK", 4)
     save_with_labels([0, 1])
     np.savez("rows.npz", X=[[0, 1]] * 3 + [[1.7e308, -1.7e308]])
     err = command("predict", "model", "rows.npz", *flags, status=2).err

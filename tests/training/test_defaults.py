@@ -9,7 +9,13 @@ from sklearn.metrics import average_precision_score
 
 import legendretron_fast as lf
 from legendretron_fast._train.loop import with_label_noise
-from legendretron_fast.estimators import LegendreTronClassifier, _audit, _search, classifier
+from legendretron_fast.estimators import (
+    LegendreTronClassifier,
+    _audit,
+    _fitted,
+    _search,
+    classifier,
+)
 
 
 def embeddings(rows, classes=8, features=150, spread=0.35):
@@ -95,7 +101,7 @@ def test_a_fitted_model_reports_the_noise_by_label(tmp_path):
 def test_label_quality_is_the_labels_probability(chosen, monkeypatch):
     model, (X, y), _ = chosen
     expected = model.predict_proba(X)[np.arange(len(y)), y]
-    monkeypatch.setattr(classifier, "_SCORES_PER_CHUNK", 56)
+    monkeypatch.setattr(_fitted, "_SCORES_PER_CHUNK", 56)
     np.testing.assert_allclose(model.label_quality(X, y), expected)
     assert model.label_quality(X[:2], [99, -1]).tolist() == [0, 0]
     with pytest.raises(ValueError, match="inconsistent numbers of samples"):

@@ -14,7 +14,11 @@ from support import HINGES
 
 import legendretron_fast as lf
 from legendretron_fast._train import loop, named_losses
-from legendretron_fast.estimators import LegendreTronClassifier, _metrics, classifier
+from legendretron_fast.estimators import (
+    LegendreTronClassifier,
+    _fitted,
+    _metrics,
+)
 
 
 def blobs(rows=300, classes=4, features=6, spread=3.0):
@@ -209,7 +213,7 @@ def test_predicting_in_chunks_changes_nothing(monkeypatch):
     model = quick(epochs=5).fit(X, y)
     whole = _metrics.Outcomes.of(model.predict_proba(X), model.classes_, y)
     scores = model.decision_function(X)
-    monkeypatch.setattr(classifier, "_SCORES_PER_CHUNK", 4 * 7)
+    monkeypatch.setattr(_fitted, "_SCORES_PER_CHUNK", 4 * 7)
     np.testing.assert_allclose(_metrics.Outcomes.of_model(model, X, y), whole)
     np.testing.assert_allclose(model.decision_function(X), scores)
 
