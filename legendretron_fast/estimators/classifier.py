@@ -309,7 +309,7 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
             path: the file to write or replace.
 
         Raises:
-            ValueError: the model is not fitted, or its labels are neither numbers nor strings.
+            ValueError: the model is not fitted.
             OSError: the file cannot be written.
         """
         check_is_fitted(self)

@@ -1,5 +1,7 @@
 """Each error that a docstring states is raised, for each cause that it gives."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -21,7 +23,16 @@ net, link, noisy = lf.LegendreTronLoss(3), lf.CanonicalLinkLoss(3), lf.NoisyLabe
 parts, scaled = (net.rows, net.scalars), {"learn_scale": False}
 head, gev = lf.LinearLoss(lf.CrossEntropyLoss()), lf.GEVLoss(0.0)
 X, Y = np.eye(3), np.arange(3)
-SVC = lf.estimators.WestonWatkinsSVC
+SVC, Classifier = lf.estimators.WestonWatkinsSVC, lf.estimators.LegendreTronClassifier
+
+
+def fitted():
+    return Classifier(epochs=1).fit(X, Y)
+
+
+def saved_as_text():
+    Path("model").write_text("no model")
+    return "model"
 
 
 def gpt2(patched=False, kind="GPT2LMHeadModel", **settings):
@@ -275,6 +286,42 @@ CAUSES = {
             lambda: lf.huggingface.parameter_groups(gpt2(), 0.1),
             lambda: lf.huggingface.parameter_groups(gpt2(True), -0.1),
         ]
+    },
+    "estimators.LegendreTronClassifier": {
+        ValueError: [
+            lambda: Classifier(epochs=0).fit(X, Y),
+            lambda: Classifier(loss_options={"alpha": 2}).fit(X, Y),
+        ]
+    },
+    "estimators.LegendreTronClassifier.fit": {
+        ValueError: [
+            lambda: Classifier().fit(X * np.nan, Y),
+            lambda: Classifier().fit(X, 0 * Y),
+            lambda: Classifier().fit(X, Y, 0 * Y),
+            lambda: Classifier("gev").fit(X, Y),
+            lambda: Classifier(learning_rate=1e300, epochs=5).fit(X, Y),
+        ]
+    },
+    "estimators.LegendreTronClassifier.predict": {
+        ValueError: [
+            lambda: Classifier().predict(X),
+            lambda: fitted().predict(X[:, :2]),
+            lambda: fitted().predict(X * np.nan),
+        ]
+    },
+    "estimators.LegendreTronClassifier.label_quality": {
+        ValueError: [
+            lambda: Classifier().label_quality(X, Y),
+            lambda: fitted().label_quality(X, Y[:2]),
+        ]
+    },
+    "estimators.LegendreTronClassifier.save": {
+        ValueError: [lambda: Classifier().save("model")],
+        OSError: [lambda: fitted().save("no folder/model")],
+    },
+    "estimators.LegendreTronClassifier.load": {
+        ValueError: [lambda: Classifier.load(saved_as_text())],
+        OSError: [lambda: Classifier.load("no file")],
     },
     "estimators.WestonWatkinsSVC.fit": {
         ValueError: [
