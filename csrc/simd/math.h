@@ -117,9 +117,9 @@ class Decay {
     LF_UNROLL for (int j = 0; j < kCount; ++j)
       t[j] = gap(load(z + i + j * kLanes));
     LF_UNROLL for (int j = 0; j < kCount; ++j)
-      biased[j] = in_register(t[j] * factor_ + (kRounder + kBias));
+      biased[j] = in_register(multiply_add(t[j], factor_, splat(kRounder + kBias)));
     LF_UNROLL for (int j = 0; j < kCount; ++j) {
-      t[j] = in_register(t[j] * factor_ - (biased[j] - (kRounder + kBias)));
+      t[j] = in_register(multiply_add(t[j], factor_, (kRounder + kBias) - biased[j]));
       series[j] = splat(kPowersOfTwo.at[kDegree]);
     }
     LF_UNROLL for (int k = kDegree - 1; k >= 0; --k) {

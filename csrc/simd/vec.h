@@ -86,6 +86,15 @@ LF_INLINE Vec in_register(Vec v) {
   return v;
 }
 
+// a · b + c, rounded once where the processor can. Clang fuses no product that has two uses.
+LF_INLINE Vec multiply_add(Vec a, Real b, Vec c) {
+#if defined(LF_WIDTH) && defined(__FMA__)
+  return LF_X86_OP(fmadd)(a, splat(b), c);
+#else
+  return a * b + c;
+#endif
+}
+
 // Where either is NaN, these give `b`.
 #ifdef LF_WIDTH
 LF_INLINE Vec max(Vec a, Vec b) { return LF_X86_OP(max)(a, b); }
