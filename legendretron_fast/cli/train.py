@@ -151,7 +151,7 @@ def _train(args: argparse.Namespace, model: Any, data: Any, test: Any) -> None:
     if test is not None:
         with naming_rows(args.test or args.file, test):
             report |= {"test rows": f"{len(test.y):,}", **scores(model, test, "test ")}
-    if args.loss == "noisy_label":
+    if hasattr(model, "noise_rate_"):
         pairs = _noise.commonest(model.loss_.confusions(), classes, model._best(train.X))
         report |= _noise.report(model.loss_.noise_rate(), pairs)
     print(describe(report))

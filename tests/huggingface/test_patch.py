@@ -210,7 +210,7 @@ def test_two_softcaps():
 def test_gradient_checkpointing(name, reentrant):
     _, model = tiny.pair(name, tiny.learned())
     checkpointed = copy.deepcopy(model)
-    checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
+    tiny.enable_checkpointing(checkpointed, {"use_reentrant": reentrant})
     assert_same_step(model, checkpointed, tiny.batch(name))
 
 

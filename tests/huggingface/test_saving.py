@@ -38,7 +38,7 @@ def test_every_kind_of_loss_trains_and_comes_back(kind, tmp_path):
         tiny.pair("llama", loss),
         tiny.batch("llama"),
     )
-    model.activation_checkpointing_enable()
+    tiny.enable_checkpointing(model)
     labels = inputs["labels"][:, 1:].flatten()
     logits = stock(inputs["input_ids"]).logits[:, :-1].flatten(0, 1)
     (expected := alone(logits, labels.masked_fill(labels == -100, 7))).backward()

@@ -1,5 +1,6 @@
 """Trainer, PEFT and several ranks."""
 
+import contextlib
 import copy
 import re
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from packaging.version import Version
 from support import tiny_models as tiny
 from support import tiny_ranks
 from support.rank_pool import RankPool
@@ -104,7 +106,8 @@ def test_lora_trains_and_saves_the_loss_and_not_the_head(name, tmp_path):
 
     expected = model.eval()(inputs["input_ids"]).logits
     model.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="unexpected adapter keys"):
+    warning = pytest.warns(UserWarning, match="unexpected adapter keys")
+    with warning if Version(peft.__version__) >= Version("0.22") else contextlib.nullcontext():
         loaded = peft.PeftModel.from_pretrained(tiny.build("llama"), tmp_path)
     assert restore(loaded, tmp_path) is loaded
     assert_close(loaded(inputs["input_ids"]).logits, expected)

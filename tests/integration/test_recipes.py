@@ -62,5 +62,8 @@ def test_export():
 def test_the_readmes_swap():
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     names = {"model": torch.nn.Linear(8, 1000), "x": torch.randn(4, 8), "y": torch.arange(4)}
-    exec(re.search(r"```python\n(.*?)```", readme, re.S)[1], names)
+    first, second = re.findall(r"```python\n(.*?)```", readme, re.S)
+    exec(first, names)
+    assert names["model"].weight.grad.any()
+    exec(second, names)
     assert names["criterion"].rows.grad.any()

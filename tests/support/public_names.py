@@ -4,17 +4,19 @@ import importlib
 import inspect
 import pkgutil
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import legendretron_fast as lf
 
 # The command's code, the files behind the top-level classes, and the Triton backend.
 _INTERNAL = {"cli", "modules", "kernels"}
+_FOLDER = Path(lf.__file__).parent  # an editable install has the whole checkout in `lf.__path__`
 MODULES = {
     "lf": lf,
     **{
         f"lf.{found.name}": importlib.import_module(f"{lf.__name__}.{found.name}")
-        for found in pkgutil.iter_modules(lf.__path__)
+        for found in pkgutil.iter_modules([str(_FOLDER)])
         if not found.name.startswith("_") and found.name not in _INTERNAL
     },
 }

@@ -126,3 +126,9 @@ def train(model, folder, rows, *, resume=None, loss_lr=None, **settings):
 def dataset(name, rows=16):
     inputs = batch(name, rows)
     return [{key: value[i] for key, value in inputs.items()} for i in range(rows)]
+
+
+def enable_checkpointing(model, *options):
+    """The last transformers for Python 3.10 has only the older name."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)(*options)

@@ -2,11 +2,13 @@
 
 import types
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from accelerate.utils import fsdp2_load_full_state_dict
+from packaging.version import Version
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -107,7 +109,10 @@ def fsdp2_state(folder):
         dcp.load(state, checkpoint_id=folder / "shards")
         set_model_state_dict(other, state)
 
-    for load in from_every_rank, from_the_first_rank, through_accelerate, from_shards:
+    loads = [from_every_rank, from_the_first_rank, from_shards]
+    if Version(accelerate.__version__) >= Version("1.16"):  # earlier ones load only DTensors
+        loads.append(through_accelerate)
+    for load in loads:
         # A start that is still to come is undone only by the loss's `_extra_state`.
         loss = lf.LegendreTronLoss(
             tiny.VOCABULARY, squash="canonical", init="paper", learn_scale=False
