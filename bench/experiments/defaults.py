@@ -19,8 +19,9 @@ from legendretron_fast._train.loop import with_label_noise
 from legendretron_fast.estimators import LegendreTronClassifier
 
 FEW = "banking77, 10 rows a class"
-SMALL = ("iris", "wine", "glass", "haberman", "svmguide2", "vowel", "vehicle", "dna", "segment")
+SMALL = ("glass", "haberman", "svmguide2", "vowel", "vehicle", "dna", "segment")
 SEEDS = {
+    **dict.fromkeys(("iris", "wine"), 20),  # one of their test rows is three points
     **dict.fromkeys((*SMALL, FEW), 5),
     **dict.fromkeys(("satimage", "sector-part", "usps", "mammography", "letter"), 1),
     **dict.fromkeys(("mnist-10k", "kmnist-10k", "fmnist-10k", "banking77", "cifar100n"), 1),
