@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+# How the estimator may scale features for this loop. The command lists them without its extras.
+SCALINGS = ("standard", "shared", "max", "none")
 _EPOCHS_PER_DECAY = 4
 
 

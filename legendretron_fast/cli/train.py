@@ -10,7 +10,7 @@ import numpy as np
 
 from .._options import BACKENDS
 from .._train import limits
-from .._train.loop import with_label_noise
+from .._train.loop import SCALINGS, with_label_noise
 from .._train.named_losses import NAMES
 from . import _datasets, _noise
 from ._datasets import describe, naming_rows, scores
@@ -65,7 +65,7 @@ def add_parser(commands: Any) -> None:
     add("--batch-size", type=int, metavar="N")
     add("--learning-rate", type=float, metavar="RATE")
     add("--weight-decay", type=float, metavar="L2")
-    add("--scaling", choices=("standard", "shared", "max", "none"))
+    add("--scaling", choices=SCALINGS)
     add("--dtype", choices=("float32", "float64"))
     add("--class-weight", choices=("balanced",))
     add("--early-stopping", action="store_true", help="validate on a tenth of the training rows")

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from .._train.loop import Linear
 
-SCALINGS = ("standard", "shared", "max", "none")
-
 
 class Scaling(NamedTuple):
     """The model is trained on (x − center) / scale."""

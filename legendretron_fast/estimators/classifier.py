@@ -21,9 +21,9 @@ from tqdm.auto import tqdm
 
 from .._options import BACKENDS
 from .._train import named_losses
-from .._train.loop import PAPER_RECIPE, Linear, Recipe
+from .._train.loop import PAPER_RECIPE, SCALINGS, Linear, Recipe
 from . import _saved
-from ._features import SCALINGS, Scaling
+from ._features import Scaling
 from ._fitted import INPUT, Fitted
 from ._fitting import EarlyStopping, class_weights, default_recipe, hold_out
 from ._problem import Problem
