@@ -19,6 +19,26 @@ def _interpreted_span(*bounds: Any, **hints: int) -> Iterator[int]:
 span: Any = _interpreted_span if INTERPRETED else tl.range
 
 
+def _keep_broadcast_conditions_boolean() -> None:
+    """Mend the interpreter, which broadcasts a comparison of scalars in its operands' dtype.
+
+    Triton 3.9 then refuses the result as a mask, as in `(tl.program_id(0) == 0) & (lane < 3)`.
+    """
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    splat = interpreter_builder.create_splat
+
+    def create_splat(kind: Any, scalar: Any) -> Any:
+        is_condition = scalar.data.dtype == bool
+        return splat(kind, TensorHandle(scalar.data, tl.int1) if is_condition else scalar)
+
+    interpreter_builder.create_splat = create_splat
+
+
+if INTERPRETED:
+    _keep_broadcast_conditions_boolean()
+
+
 def _wrong_device(device: torch.device) -> ValueError:
     return ValueError(
         f"backend 'triton' takes GPU tensors, but input is on {device}; it takes CPU "

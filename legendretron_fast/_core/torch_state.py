@@ -66,7 +66,8 @@ TRANSFORMED = "transformed"  # torch.func or forward mode, which need more than 
 
 PLAIN = (Tensor, nn.Parameter)
 _is_compiling = torch.compiler.is_compiling
-_is_tracing = _private("torch._C", "_is_tracing", torch.jit.is_tracing)
+# torch is removing TorchScript, so the public name may go too.
+_is_tracing = _private("torch._C", "_is_tracing", getattr(torch.jit, "is_tracing", lambda: False))
 
 
 def _has_tangent(tensor: object) -> bool:

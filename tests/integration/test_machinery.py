@@ -194,6 +194,7 @@ def test_numpy_numbers_as_options_compile():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_jit_trace():
     criterion, x, y = lf.LegendreTronLoss(5), torch.randn(4, 5), torch.arange(4)
     torch.testing.assert_close(torch.jit.trace(criterion, (x, y))(2 * x, y), criterion(2 * x, y))

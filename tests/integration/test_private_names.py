@@ -12,7 +12,9 @@ import torch
 from legendretron_fast._core import torch_state
 
 SCRIPT = Path(__file__).parents[1] / "support" / "without_private_names.py"
-AT_IMPORT = [pair for pair in torch_state.PRIVATE_NAMES if pair[1] != "sharded_tensor"]
+# Gone in torch 2.16, where every test takes its fallback.
+GONE = [] if hasattr(torch.compiler, "_is_exporting_flag") else ["_is_exporting_flag"]
+AT_IMPORT = [pair for pair in torch_state.PRIVATE_NAMES if pair[1] not in ("sharded_tensor", *GONE)]
 
 
 def test_a_step_without_each_name():
