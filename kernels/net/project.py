@@ -63,15 +63,17 @@ def _project(
     NET: tl.constexpr = C.net
     ROWS: tl.constexpr = OWN_ROWS if PARAMETERS else C.tiles.rows
     DIGITS: tl.constexpr = C.digits.exact if PARAMETERS else C.digits.logits
+    # The net's own rows are split into digits, and at full width they would spill.
+    COLUMNS: tl.constexpr = min(C.tiles.columns, 64) if PARAMETERS else C.tiles.columns
     rows = all_rows(NET.units + NET.blocks if PARAMETERS else call.n, block, ROWS, C)
     unit, inside = tl.arange(0, NET.lanes), rows.inside
     u = tl.full((ROWS, NET.lanes), 0, C.acc)
     # Logits that go to the tensor cores as they are get their sums there too.
-    totals = tl.full((ROWS, CHUNK if DIGITS == 1 else C.tiles.columns), 0, C.acc)
-    ones = digits(tl.full((C.tiles.columns, CHUNK), 1, C.acc), 1)
+    totals = tl.full((ROWS, CHUNK if DIGITS == 1 else COLUMNS), 0, C.acc)
+    ones = digits(tl.full((COLUMNS, CHUNK), 1, C.acc), 1)
     first, last = split_bounds(call, split, splits, C)
-    for start in span(first, last, C.tiles.columns, num_stages=C.tiles.stages):
-        column = start + tl.arange(0, C.tiles.columns)
+    for start in span(first, last, COLUMNS, num_stages=C.tiles.stages):
+        column = start + tl.arange(0, COLUMNS)
         units = read_parameter_rows(call, unit_rows(unit, NET), unit < NET.units, column)
         if PARAMETERS:
             x = read_parameter_rows(call, rows.first + tl.arange(0, ROWS), inside, column)
