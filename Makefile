@@ -61,6 +61,7 @@ compile-arm: $(VENV)/tools.stamp
 	$(BIN)/cmake -S . -B build/arm -DCMAKE_BUILD_TYPE=Release -DLF_WERROR=ON \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=$(ARM_CXX) \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-DPython_INCLUDE_DIR=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))") \
 		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	$(BIN)/cmake --build build/arm
 

@@ -16,7 +16,8 @@ _CLASSES, _FEATURES = 1000, 128  # as in aloi
 _TRAIN_ROWS, _TEST_ROWS = 40_000, 5_000
 _SPREAD = 2.0  # of a class around its centre, whose features have spread 1
 _RECIPE = Recipe(epochs=8)
-_NOISE = 0.5
+_UNIFORM_NOISE, _PAIR_NOISE = 0.5, 0.4
+_LOSSES = "cross_entropy", "noisy_label", "canonical", "legendretron"
 _LABELS = {
     cases.BASELINE: "F.cross_entropy, eager",
     "fused": "LegendreTronLoss, fused",
@@ -59,20 +60,21 @@ def run(args: argparse.Namespace) -> int:
     print(
         f"\nThe data below is synthetic: {_CLASSES:,} Gaussian clusters in {_FEATURES} dimensions, "
         f"shaped like aloi.\nA linear model trains on {_TRAIN_ROWS:,} rows for "
-        f"{_RECIPE.epochs} epochs."
+        f"{_RECIPE.epochs} epochs. The test labels are clean."
     )
     torch.manual_seed(0)
     y = torch.randint(_CLASSES, (_TRAIN_ROWS + _TEST_ROWS,))
     x = torch.randn(_CLASSES, _FEATURES)[y] + _SPREAD * torch.randn(len(y), _FEATURES)
     x /= x.std()
     test, x, y = (x[_TRAIN_ROWS:], y[_TRAIN_ROWS:]), x[:_TRAIN_ROWS], y[:_TRAIN_ROWS]
-    noisy = torch.from_numpy(
-        with_label_noise(y.numpy(), _CLASSES, _NOISE, np.random.default_rng(0))
-    )
-    print("\nClean labels:")
-    for loss in ("cross_entropy", "legendretron"):
-        print(_fit(loss, x, y, *test), flush=True)
-    print(f"\n{_NOISE:.0%} of the training labels wrong, test labels clean:")
-    for loss in ("cross_entropy", "legendretron", "canonical"):
-        print(_fit(loss, x, noisy, *test), flush=True)
+    uniform = with_label_noise(y.numpy(), _CLASSES, _UNIFORM_NOISE, np.random.default_rng(0))
+    paired = (y + (torch.rand(len(y)) < _PAIR_NOISE)) % _CLASSES
+    for title, labels in {
+        "Clean labels": y,
+        f"{_UNIFORM_NOISE:.0%} of the training labels wrong at random": torch.from_numpy(uniform),
+        f"{_PAIR_NOISE:.0%} of the training labels sent to the next class": paired,
+    }.items():
+        print(f"\n{title}:")
+        for loss in _LOSSES:
+            print(_fit(loss, x, labels, *test), flush=True)
     return 0

@@ -95,7 +95,7 @@ def test_demo(capsys, monkeypatch):
     out = capsys.readouterr().out
     assert "synthetic" in out and "the paper's way" in out
     accuracies = [float(found) for found in re.findall(r"([\d.]+)% test accuracy", out)]
-    assert len(accuracies) == 5 and min(accuracies) > 50
+    assert len(accuracies) == 12 and min(accuracies) > 50
 
 
 def test_a_source_folder_without_kernels_says_so():
