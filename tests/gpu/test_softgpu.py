@@ -245,7 +245,13 @@ def test_threads_that_part_at_a_barrier() -> None:
 
 
 @pytest.mark.parametrize(
-    "body", ["pmevent 1;", "add.cc.u32 %r3, %r1, %r1;", "mov.u32 %r3, %clock;"]
+    "body",
+    [
+        "pmevent 1;",
+        "add.cc.u32 %r3, %r1, %r1;",
+        "mov.u32 %r3, %clock;",
+        ".local .b32 stack[1]; ld.local.b32 %r3, [stack];",
+    ],
 )
 @pytest.mark.chosen
 def test_unknown_is_loud(body: str) -> None:
