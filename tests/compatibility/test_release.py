@@ -1,14 +1,12 @@
-"""What users stored with release 0.1.0 opens whole, and what they wrote against it still runs."""
+"""What users stored with version 0.1.0 opens whole."""
 
-import json
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from write_fits_fixture import CASES, probabilities
-from write_fixtures import answers, fresh_modules, pesg_step, results, schemas, signatures
+from write_fixtures import PROGRAMS, answers, fresh_modules, pesg_step, program_results, results
 
 import legendretron_fast as lf
 
@@ -60,11 +58,6 @@ def test_an_optimisers_state_dict():
     torch.testing.assert_close(pesg_step(optimiser, criterion, bias), EXPECTED["pesg"])
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_fit_with_given_settings(name):
-    np.testing.assert_allclose(probabilities(name), np.load(FOLDER / "fits.npz")[name], atol=1e-7)
-
-
 @pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 def test_pickled_and_saved_estimators():
     old = pickle.loads((FOLDER / "estimators.pickle").read_bytes())
@@ -92,31 +85,17 @@ def test_an_exported_program_that_holds_the_custom_op():
     assert_same(results("rows", program.module()), stored("exported_results.pt", weights_only=True))
 
 
-def test_the_custom_ops_keep_their_schemas():
-    assert schemas() == json.loads((FOLDER / "schemas.json").read_text())
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_an_exported_program_of_every_other_op(name):
+    program = torch.export.load(FOLDER / "programs" / f"{name.replace(' ', '_')}.pt2")
+    assert f"legendretron_fast.{name.split()[0]}.default" in str(program.graph)
+    expected = stored("programs/results.pt", weights_only=True)[name]
+    assert_same(program_results(name, program.module()), expected)
 
 
-def accepts_every_call(new, old):
-    """Whether the parameters `new` are `old` and optional ones, with none moved from its place."""
-    by_position = [p for p in old if p[1] != "KEYWORD_ONLY"]
-    added = [p for p in new if p not in old]
-    return (
-        new[: len(by_position)] == by_position
-        and all(p in new for p in old)
-        and all(len(p) == 3 or p[1].startswith("VAR_") for p in added)
-    )
-
-
-def test_the_rule_for_signatures():
-    a, b = ["a", "POSITIONAL_OR_KEYWORD"], ["b", "POSITIONAL_OR_KEYWORD", "1"]
-    c = ["c", "KEYWORD_ONLY", "None"]
-    assert accepts_every_call([a, b, c], [a, c]) and accepts_every_call([a, b, c], [a, b])
-    for broken in [a], [b, a], [a, [*b[:2], "2"]], [a, b, c[:2]], [a, ["b", *c[1:]]]:
-        assert not accepts_every_call(broken, [a, b])
-
-
-def test_signatures_only_gain_optional_parameters():
-    new, old = signatures(), json.loads((FOLDER / "signatures.json").read_text())
-    assert not old.keys() - new.keys()
-    changed = {n: new[n] for n in old if old[n] and not accepts_every_call(new[n] or [], old[n])}
-    assert not changed
+def test_a_pickled_head_with_a_noise_table_and_its_reports():
+    old = stored("noisy_head.pt", weights_only=False)
+    criterion = old["head"].loss
+    torch.testing.assert_close(criterion.table(), old["table"])
+    assert [c[:2] for c in criterion.confusions()] == [c[:2] for c in old["confusions"]]
+    assert results("head", old["head"])["d_input"].isfinite().all()

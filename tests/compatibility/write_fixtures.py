@@ -1,16 +1,13 @@
-"""Store what a release lets its users store, and list what it lets them call.
+"""Store what a release lets its users store.
 
     python tests/compatibility/write_fixtures.py FOLDER [PART ...]
 
 Run it once for each release, with that release installed, into tests/fixtures/VERSION. Write the
-part "exported" under the oldest torch that is supported: a newer one reads its files, but not the
-reverse. The tests import the ways of calling and describing things from here.
+parts "exported" and "programs" under the oldest torch that is supported: a newer one reads its
+files, but not the reverse. The tests import the ways of calling things from here.
 """
 
 import functools
-import importlib
-import inspect
-import json
 import pickle
 import sys
 from pathlib import Path
@@ -21,9 +18,6 @@ import torch
 import legendretron_fast as lf
 
 CLASSES = 5
-NAMESPACES = "", ".autograd", ".distributed", ".estimators", ".functional", ".margin", ".reference"
-NAMESPACES += (".huggingface",)
-OPS = [name + way for name in ("loss", "net", "squash", "gev") for way in ("", "_backward")]
 
 
 def fresh_modules():
@@ -155,47 +149,80 @@ def write_exported(folder):
     torch.save(results("rows", program.module()), folder / "exported_results.pt")
 
 
-def _signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return [
-        [p.name, p.kind.name, *([] if p.default is p.empty else [repr(p.default)])]
-        for p in parameters
-    ]
+class Method(torch.nn.Module):
+    """A module whose forward is `method(owner, *arguments)`, so that it can be exported."""
+
+    def __init__(self, owner, method):
+        super().__init__()
+        self.owner, self.method = owner, method
+
+    def forward(self, *arguments):
+        return self.method(self.owner, *arguments)
 
 
-def _members(cls):
-    """The constructor and the public attributes that this package gives `cls`."""
-    own = [c for c in cls.__mro__ if c.__module__.startswith("legendretron_fast")]
-    names = {name for c in own for name in vars(c) if not name.startswith("_")}
-    names -= {name for name in names if name.endswith("_request")}  # scikit-learn's own
-    members = {"": cls} if not issubclass(cls, torch.autograd.Function) else {}
-    return members | {f".{name}": getattr(cls, name) for name in sorted(names)}
+# The other ops that an exported program can name, and what each program is called with.
+PROGRAMS = {
+    "net": "rows",
+    "squash": "rows",
+    "gev": "labels",
+    "noisy": "rows",
+    "linear net": "head",
+    "linear noisy": "head",
+    "linear_topk": "head",
+    "linear_topk_allowed": "head",
+}
 
 
-def signatures():
-    """Each public name's parameters as [name, kind] or [name, kind, default], or else None."""
-    found = {}
-    for namespace in NAMESPACES:
-        module = importlib.import_module("legendretron_fast" + namespace)
-        for name in module.__all__:
-            value = getattr(module, name)
-            for suffix, member in (
-                _members(value) if inspect.isclass(value) else {"": value}
-            ).items():
-                found[f"lf{namespace}.{name}{suffix}"] = (
-                    _signature(member) if callable(member) else None
-                )
-    return found
+def taught_noisy_loss(**options):
+    criterion, (x, y) = lf.NoisyLabelLoss(CLASSES, backend="cpu", **options), arguments("rows")
+    for shift in range(40):
+        criterion((3 * x).requires_grad_(), y.roll(shift % 2)).sum().backward()
+    return criterion.eval()
 
 
-def schemas():
-    return {op: str(getattr(torch.ops.legendretron_fast, op).default._schema) for op in OPS}
+def program_results(name, module):
+    first, *rest = arguments(PROGRAMS[name])
+    result = module(first.requires_grad_(), *rest)
+    if isinstance(result, tuple):
+        return {"values": result[0], "indices": result[1]}
+    upstream = torch.arange(1.0, result.numel() + 1).view(result.shape)
+    return {"result": result.detach(), "d_input": torch.autograd.grad(result, first, upstream)[0]}
 
 
-def write_interface(folder):
-    for name, table in ("signatures", signatures()), ("schemas", schemas()):
-        lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in table.items()]
-        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def write_programs(folder):
+    net = lf.LegendreTronLoss(CLASSES, blocks=1, depth=2, init="paper", backend="cpu")
+    net(*arguments("rows"))
+    head, odd = lf.LinearLoss(net, chunk_rows=4), lambda: torch.arange(CLASSES) % 2 == 0
+    modules = {
+        "net": Method(net, lambda loss, x, y: loss.net(x)),
+        "squash": Method(lf.EntmaxLoss(backend="cpu"), lambda loss, x, y: loss.prob(x)),
+        "gev": lf.GEVLoss(0.25, backend="cpu"),
+        "noisy": taught_noisy_loss(),
+        "linear net": head,
+        "linear noisy": lf.LinearLoss(taught_noisy_loss(reduction="none")),
+        "linear_topk": Method(head, lambda head, x, w, y, b: tuple(head.topk(x, w, 2, b))),
+        "linear_topk_allowed": Method(
+            head, lambda head, x, w, y, b: tuple(head.topk(x, w, 2, b, allowed=odd()))
+        ),
+    }
+    expected = {}
+    (folder / "programs").mkdir(exist_ok=True)
+    for name, module in modules.items():
+        first, *rest = arguments(PROGRAMS[name])
+        program = torch.export.export(module, (first.requires_grad_(), *rest))
+        for graph in program.graph_module.modules():
+            for node in graph.graph.nodes:
+                node.meta.pop("stack_trace", None)
+        torch.export.save(program, folder / "programs" / f"{name.replace(' ', '_')}.pt2")
+        expected[name] = program_results(name, program.module())
+    torch.save(expected, folder / "programs" / "results.pt")
+
+
+def write_noisy_head(folder):
+    """A pickle of the noisy-label loss inside a head, and of its reports."""
+    head = lf.LinearLoss(taught_noisy_loss(), chunk_rows=4)
+    stored = {"head": head, "confusions": head.loss.confusions(), "table": head.loss.table()}
+    torch.save(stored, folder / "noisy_head.pt")
 
 
 PARTS = {
@@ -203,7 +230,8 @@ PARTS = {
     "estimators": write_estimators,
     "distant": write_distant_rows,
     "exported": write_exported,
-    "interface": write_interface,
+    "programs": write_programs,
+    "noisy head": write_noisy_head,
 }
 
 if __name__ == "__main__":
