@@ -13,7 +13,7 @@ namespace {
 // Positions in legendretron_fast._options.Options and Shard.
 constexpr int kLoss = 0, kReduction = 1, kIgnoreIndex = 2, kSmoothing = 3, kZLoss = 4, kSoftcap = 5,
               kWidth = 7, kObjective = 8, kPinned = 9, kAlpha = 10, kXi = 11, kLearnScale = 12,
-              kShard = 14, kOptionCount = 15;
+              kShard = 14, kOptionCount = 19, kOperandCount = 12;
 constexpr int kOffset = 0, kTotal = 1, kRank = 2, kWorld = 3;
 
 std::string_view text(nb::handle value) { return nb::cast<const char*>(value); }
@@ -66,8 +66,17 @@ void require(bool condition, const char* name) {
   }
 }
 
-Call read_options(const nb::tuple& options, int threads, nb::handle exchange) {
-  require(options.size() == kOptionCount && threads > 0, "options");
+Operands::Operands(const nb::tuple& fields) {
+  require(fields.size() == kOperandCount, "operands");
+  Index position = 0;
+  for (Array* array : {&input, &target, &weight, &rows, &scalars, &link, &sources, &rates, &allowed,
+                       &pos_weight}) {
+    if (!array->borrow(fields[position++])) throw nb::type_error("an operand is no CPU tensor");
+  }
+}
+
+Call read_options(const nb::tuple& options, nb::handle exchange) {
+  require(options.size() == kOptionCount, "options");
   Call call;
   const auto loss = text(options[kLoss]), reduction = text(options[kReduction]);
   call.loss = loss_named(loss);
@@ -85,7 +94,6 @@ Call read_options(const nb::tuple& options, int threads, nb::handle exchange) {
   call.alpha = nb::cast<double>(options[kAlpha]);
   call.xi = nb::cast<double>(options[kXi]);
   call.learn_scale = nb::cast<bool>(options[kLearnScale]);
-  call.threads = threads;
   const bool normalised = is_normalised(call.loss);
   require(call.reduction != Reduction::kNone || reduction == "none", "reduction");
   require(call.fenchel_young || text(options[kObjective]) == "likelihood", "objective");
@@ -182,6 +190,22 @@ void read_parameters(Call& call, const Array& rows, const Array& scalars, const 
   }
 }
 
+void read_named(Call& call, const Array& sources, const Array& rates) {
+  const int dims = call.target ? 3 : 2, lines = call.target ? kPeaks : 1;
+  require(call.loss == Loss::kSoftmax && !call.plus && !call.rows, "options");
+  require(sources.is_valid() && sources.ndim() == dims, "sources");
+  require(rates.is_valid() && rates.ndim() == dims, "rates");
+  const Index n = call.input.rows, slots = sources.shape(dims - 1), columns = rates.shape(dims - 1);
+  require(slots > 0 && lines * slots <= kMaxSlots, "sources");
+  require(columns == slots + 2 || columns == slots + 5, "rates");
+  call.loss = Loss::kNoisy;
+  call.named_count = lines * slots;
+  call.named = as_array<Index>(sources, n * call.named_count, "sources");
+  call.rates = as_packed(call, rates, n, lines * columns, "rates");
+  const Index width = kEvidenceFields + slots;
+  call.evidence = {nullptr, real_dtype(call), n, width, width, true};
+}
+
 void read_allowed(Call& call, const Array& allowed) {
   if (!allowed.is_valid()) return;
   const Index rows = call.input.rows, cols = call.input.cols + call.plus;
@@ -193,29 +217,30 @@ void read_allowed(Call& call, const Array& allowed) {
 }
 
 void read_classes(Call& call, const Array& classes) {
-  const Index n = call.input.rows;
-  require(classes.is_valid() && classes.dtype() == nb::dtype<Index>(), "classes");
-  require(classes.ndim() == 1 && classes.shape(0) == n, "classes");
-  require(n == 0 || (classes.data() && (n == 1 || classes.stride(0) == 1)), "classes");
-  call.classes = static_cast<Index*>(classes.data());
+  call.classes = as_array<Index>(classes, call.input.rows, "classes");
 }
 
-void read_saved(Call& call, const Array& saved) {
+void read_saved(Call& call, const Array& saved, bool one_pass) {
+  if (one_pass && !call.evidence) return;
   require(saved.is_valid(), "saved");
   const SavedLayout layout = saved_layout(call);
-  const Index size = layout.fixed() + layout.per_row() * call.input.rows;
-  call.saved = as_packed(call, saved, 1, size, "saved");
+  const Index size = one_pass ? 0 : layout.fixed() + layout.per_row() * call.input.rows;
+  const Index shown = call.evidence.rows * call.evidence.cols;
+  call.saved = as_packed(call, saved, 1, shown + size, "saved");
+  if (!call.saved.data) return;
+  call.evidence.data = call.saved.data;
+  call.saved.data = static_cast<char*>(call.saved.data) + shown * element_bytes(call.saved.dtype);
+  call.saved.cols = size;
 }
 
-void read_gradients(Call& call, const Array& d_input, const Array& d_target, const Array& d_rows,
-                    const Array& d_scalars, const Array& d_link) {
-  require(call.target || !d_target.is_valid(), "d_target");
-  require(call.link || !d_link.is_valid(), "d_link");
-  call.d_input = as_matrix(d_input, call.input.rows, call.input.cols, "d_input");
-  call.d_target = as_matrix(d_target, call.target.rows, call.target.cols, "d_target");
-  call.d_rows = as_packed(call, d_rows, call.rows.rows, call.rows.cols, "d_rows");
-  call.d_scalars = as_packed(call, d_scalars, call.scalars.rows, call.scalars.cols, "d_scalars");
-  call.d_link = as_packed(call, d_link, 2, call.link.cols, "d_link");
+void read_gradients(Call& call, const Operands& d) {
+  require((call.target && !call.evidence) || !d.target.is_valid(), "d_target");
+  require(call.link || !d.link.is_valid(), "d_link");
+  call.d_input = as_matrix(d.input, call.input.rows, call.input.cols, "d_input");
+  call.d_target = as_matrix(d.target, call.target.rows, call.target.cols, "d_target");
+  call.d_rows = as_packed(call, d.rows, call.rows.rows, call.rows.cols, "d_rows");
+  call.d_scalars = as_packed(call, d.scalars, call.scalars.rows, call.scalars.cols, "d_scalars");
+  call.d_link = as_packed(call, d.link, 2, call.link.cols, "d_link");
 }
 
 }  // namespace lf

@@ -9,6 +9,7 @@ using Index = std::int64_t;
 
 constexpr int kMaxUnits = 128;
 constexpr int kMaxTerms = 8;
+constexpr int kMaxSlots = 64, kPeaks = 2, kEvidenceFields = 4;
 constexpr Index kMaxClasses = Index{1} << 24;
 constexpr Index kMaxRows = (Index{1} << 31) - 1;
 
@@ -28,11 +29,19 @@ struct Matrix {
   constexpr explicit operator bool() const { return present; }
 };
 
-enum class Loss { kSoftmax, kCanonical, kEntmax, kWestonWatkins, kCrammerSinger, kLeeLinWahba };
+enum class Loss {
+  kSoftmax,
+  kNoisy,
+  kCanonical,
+  kEntmax,
+  kWestonWatkins,
+  kCrammerSinger,
+  kLeeLinWahba,
+};
 
 // These two follow legendretron_fast._options.TRAITS. Only a normalised loss merges parts of a row.
 constexpr bool is_normalised(Loss loss) {
-  return loss == Loss::kSoftmax || loss == Loss::kCanonical;
+  return loss == Loss::kSoftmax || loss == Loss::kNoisy || loss == Loss::kCanonical;
 }
 constexpr bool is_hinge(Loss loss) {
   return loss == Loss::kWestonWatkins || loss == Loss::kCrammerSinger || loss == Loss::kLeeLinWahba;
@@ -54,13 +63,19 @@ struct Call {
   bool fenchel_young = false, pinned = false, learn_scale = true, differentiable = false;
   Index ignore_index = -100;
   double smoothing = 0, z_loss = 0, alpha = 1.5, xi = 0;
-  double softcap = 0;  // 0 is off
+  double softcap = 0;   // 0 is off
+  double upstream = 1;  // of the gradients that come with the loss
   int blocks = 0, width = 0, depth = 0, threads = 1;
   Shard shard;
 
   const Index* labels = nullptr;  // when `target` is absent
   Matrix input, target, weight, pos_weight, rows, scalars, link, saved, result;
   Matrix grad, d_input, d_target, d_rows, d_scalars, d_link;
+
+  // The classes that each row's loss reads by name, and what the noisy-label loss has beside them.
+  const Index* named = nullptr;
+  Index named_count = 0;
+  Matrix rates, evidence;
 
   // Of a prediction: the classes that it may give, or null for all, and where the best ones go.
   const std::uint8_t* allowed = nullptr;
@@ -83,20 +98,23 @@ enum class Operation {
 enum class Prediction { kProb, kLogProb, kClass };
 
 // The sizes of what a forward pass keeps. `saved` holds the means and the Gram matrix, and then
-// one array after another with an entry for each row: the loss's state, u, c and the pull.
+// one array after another with an entry for each row: the loss's state, u, c and the pull. A state
+// ends with a value for each named class.
 struct SavedLayout {
+  static constexpr Index kNamedFields = 16;  // of a loss that reads named classes
   Index units, gram_rows, state;  // the first two are padded to the products' tile
 
-  constexpr SavedLayout(Index blocks, Index net_units, Index terms)
+  constexpr SavedLayout(Index blocks, Index net_units, Index terms, Index named = 0)
       : units((net_units + 3) / 4 * 4),
         gram_rows(units + (blocks + 3) / 4 * 4),
-        state(8 + 4 * terms) {}
+        state((named ? kNamedFields : 8) + 4 * terms + named) {}
   constexpr Index fixed() const { return units + gram_rows * units; }
   constexpr Index per_row() const { return state + 3 * units; }
 };
 
 constexpr SavedLayout saved_layout(const Call& call) {
-  return {call.blocks, call.blocks * call.width * call.depth, call.link ? call.link.cols + 1 : 0};
+  const Index terms = call.link ? call.link.cols + 1 : 0;
+  return {call.blocks, call.blocks * call.width * call.depth, terms, call.named_count};
 }
 
 }  // namespace lf

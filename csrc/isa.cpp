@@ -10,8 +10,7 @@ struct Kernels {
   void (*rows)(Operation, const Call&);
   void (*prediction)(Prediction, const Call&);
   void (*gev)(Operation, const Call&);
-  void (*noisy)(NoiseStep, const Call&, const Noise&);
-  void (*noise_table)(NoiseStep, const Call&, const Noise&);
+  void (*noise_table)(NoiseStep, const Noise&);
   bool (*math)(const char*, const Matrix&);
 };
 
@@ -22,18 +21,16 @@ struct InstructionSet {
 
 }  // namespace
 
-#define LF_DECLARE(space)                                     \
-  namespace space {                                           \
-  void run_rows(Operation, const Call&);                      \
-  void run_prediction(Prediction, const Call&);               \
-  void run_gev(Operation, const Call&);                       \
-  void run_noisy(NoiseStep, const Call&, const Noise&);       \
-  void run_noise_table(NoiseStep, const Call&, const Noise&); \
-  bool run_math(const char*, const Matrix&);                  \
+#define LF_DECLARE(space)                        \
+  namespace space {                              \
+  void run_rows(Operation, const Call&);         \
+  void run_prediction(Prediction, const Call&);  \
+  void run_gev(Operation, const Call&);          \
+  void run_noise_table(NoiseStep, const Noise&); \
+  bool run_math(const char*, const Matrix&);     \
   }
-#define LF_KERNELS(space)                                    \
-  {space::run_rows,  space::run_prediction,  space::run_gev, \
-   space::run_noisy, space::run_noise_table, space::run_math}
+#define LF_KERNELS(space) \
+  {space::run_rows, space::run_prediction, space::run_gev, space::run_noise_table, space::run_math}
 #define LF_SET(isa) \
   InstructionSet { #isa, LF_KERNELS(isa##_float), LF_KERNELS(isa##_double) }
 
@@ -98,10 +95,7 @@ void run(Prediction prediction, const Call& call) {
   kernels_for(call.input).prediction(prediction, call);
 }
 
-void run(NoiseStep step, const Call& call, const Noise& noise) {
-  const Kernels& kernels = kernels_for(noise.rates);
-  (call.input ? kernels.noisy : kernels.noise_table)(step, call, noise);
-}
+void run(NoiseStep step, const Noise& noise) { kernels_for(noise.rates).noise_table(step, noise); }
 
 void apply_math(const char* name, const Matrix& values) {
   if (!kernels_for(values).math(name, values)) {

@@ -16,7 +16,7 @@ void use_instruction_set(const std::string& name);
 
 void run(Operation operation, const Call& call);
 void run(Prediction prediction, const Call& call);
-void run(NoiseStep step, const Call& call, const Noise& noise);
+void run(NoiseStep step, const Noise& noise);
 
 // The vector functions of simd/math.h by name, so that tests can hold them to their stated errors.
 void apply_math(const char* name, const Matrix& values);

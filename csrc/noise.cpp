@@ -1,9 +1,8 @@
-// The bindings of the noisy-label loss and its table.
+// The bindings of the noise table's steps.
 #include "noise.h"
 
 #include "arguments.h"
 #include "isa.h"
-#include "runtime.h"
 
 namespace nb = nanobind;
 
@@ -12,101 +11,66 @@ namespace {
 
 using A = const Array&;
 
-template <class T>
-T* integers(A array, Index size, const char* name) {
-  require(array.is_valid() && array.dtype() == nb::dtype<T>() && array.size() == size, name);
-  Index stride = 1;
-  for (int i = array.ndim(); i-- > 0; stride *= array.shape(i)) {
-    require(size == 0 || array.shape(i) == 1 || array.stride(i) == stride, name);
-  }
-  require(array.data() || size == 0, name);
-  return static_cast<T*>(array.data());
-}
-
-void read_rows(Noise& noise, A labels, A sources, A rates) {
-  require(sources.is_valid() && sources.ndim() == 2, "sources");
-  noise.rows = sources.shape(0);
-  noise.slots = sources.shape(1);
-  require(noise.slots > 0 && noise.slots <= kMaxSlots, "sources");
-  noise.labels = integers<Index>(labels, noise.rows, "target");
-  noise.sources = integers<Index>(sources, noise.rows * noise.slots, "sources");
-  noise.rates = as_flat(rates, "rates");
-  require(noise.rates && noise.rates.cols == noise.rows * (noise.slots + 2), "rates");
-  require(element_bytes(noise.rates.dtype) >= 4, "rates");
-}
-
-void read_evidence(Noise& noise, A evidence) {
-  noise.evidence = as_flat(evidence, "saved");
-  require(noise.evidence && noise.evidence.dtype == noise.rates.dtype, "saved");
-  require(noise.evidence.cols == noise.rows * (kEvidenceFields + noise.slots), "saved");
-}
-
-Noise read_table(A rivals, A counts, A totals) {
+// `table` is a `NoiseCounts`.
+Noise read_table(const nb::tuple& table, A sources) {
+  Array parts[5];
+  require(table.size() == 5, "table");
+  for (int i = 0; i < 5; ++i) require(parts[i].borrow(table[i]), "table");
+  const auto& [rivals, counts, totals, pending, recent] = parts;
   Noise noise;
   require(rivals.is_valid() && rivals.ndim() == 2, "rivals");
-  noise.classes = rivals.shape(0);
-  require(noise.classes > 0 && noise.classes <= kMaxClasses, "rivals");
-  noise.rivals = integers<std::int32_t>(rivals, noise.classes * (kSlots - 1), "rivals");
-  noise.counts = integers<Index>(counts, noise.classes * kColumns, "counts");
-  noise.totals = integers<Index>(totals, noise.classes + 2, "totals");
+  const Index classes = noise.classes = rivals.shape(0);
+  require(classes > 0 && classes <= kMaxClasses, "rivals");
+  noise.rivals = as_array<std::int32_t>(rivals, classes * (kSlots - 1), "rivals");
+  noise.counts = as_array<Index>(counts, classes * (kSeen + 1), "counts");
+  noise.totals = as_array<Index>(totals, classes + kSums, "totals");
+  noise.pending = as_array<Index>(pending, classes * (kClaim + 1), "pending");
+  noise.recent = as_array<float>(recent, 2 * kRecent + 2, "recent");
+  require(sources.is_valid() && sources.ndim() == 2 && sources.shape(1) > 0, "sources");
+  noise.rows = sources.shape(0);
+  noise.slots = sources.shape(1);
+  noise.sources = as_array<Index>(sources, noise.rows * noise.slots, "sources");
   return noise;
 }
 
-void launch(NoiseStep step, const Call& call, const Noise& noise) {
+void read_rates(Noise& noise, A rates) {
+  noise.rates = as_flat(rates, "rates");
+  require(noise.slots == kSlots && noise.rates.cols == noise.rows * kRates, "rates");
+  require(noise.rates && element_bytes(noise.rates.dtype) >= 4, "rates");
+}
+
+void launch(NoiseStep step, const Noise& noise) {
   const nb::gil_scoped_release unlocked;
-  prefer_huge_pages(call.d_input);
-  run(step, call, noise);
+  run(step, noise);
 }
 
-// `loss` is the result, or in the backward pass its upstream gradient.
-template <NoiseStep kStep>
-void loss_step(const nb::tuple& options, int threads, A input, A target, A weight, A sources,
-               A rates, A saved, A loss, A d_input) {
-  Call call = read_options(options, threads, nb::none());
-  read_input(call, input);
-  read_target(call, target, weight);
-  require(call.loss == Loss::kSoftmax && !call.plus && call.smoothing == 0, "options");
-  require(kStep != NoiseStep::kWithGradient || call.reduction != Reduction::kNone, "options");
-  Noise noise;
-  read_rows(noise, target, sources, rates);
-  read_evidence(noise, saved);
-  require((noise.rates.dtype == Dtype::kFloat64) == (call.input.dtype == Dtype::kFloat64), "rates");
-  (kStep == NoiseStep::kBackward ? call.grad : call.result) = as_losses(call, loss, noise.rows);
-  call.d_input = as_matrix(d_input, call.input.rows, call.input.cols, "d_input");
-  require(bool(call.d_input) == (kStep != NoiseStep::kForward), "d_input");
-  launch(kStep, call, noise);
+void look_up(int threads, const nb::tuple& table, A labels, A sources, A rates) {
+  Noise noise = read_table(table, sources);
+  read_rates(noise, rates);
+  noise.labels = as_array<Index>(labels, noise.rows, "target");
+  require(threads > 0, "threads");
+  noise.threads = threads;
+  launch(NoiseStep::kLookUp, noise);
 }
 
-void look_up(int threads, A rivals, A counts, A totals, A labels, A sources, A rates) {
-  Noise noise = read_table(rivals, counts, totals);
-  read_rows(noise, labels, sources, rates);
-  require(noise.slots == kSlots && threads > 0, "sources");
-  Call call;
-  call.threads = threads;
-  launch(NoiseStep::kLookUp, call, noise);
+void tally(const nb::tuple& table, A sources, A rates, A evidence, A dominance, A upstream) {
+  Noise noise = read_table(table, sources);
+  read_rates(noise, rates);
+  noise.evidence = as_flat(evidence, "evidence");
+  require(noise.evidence && noise.evidence.dtype == noise.rates.dtype, "evidence");
+  require(noise.evidence.cols >= noise.rows * (kEvidenceFields + kSlots), "evidence");
+  if ((noise.dominance = as_flat(dominance, "dominance"))) {
+    require(noise.dominance.dtype == noise.rates.dtype, "dominance");
+    require(noise.dominance.cols == noise.rows, "dominance");
+  }
+  Call reduced;
+  if (upstream.ndim() != 0) reduced.reduction = Reduction::kNone;
+  noise.upstream = as_losses(reduced, upstream, noise.rows);
+  launch(NoiseStep::kTally, noise);
 }
 
-void tally(A rivals, A counts, A totals, A labels, A sources, A rates, A evidence, A counted) {
-  Noise noise = read_table(rivals, counts, totals);
-  read_rows(noise, labels, sources, rates);
-  require(noise.slots == kSlots, "sources");
-  read_evidence(noise, evidence);
-  noise.counted = integers<Index>(counted, 1, "rows");
-  launch(NoiseStep::kTally, {}, noise);
-}
-
-void settle(A rivals, A counts, A totals, A counted) {
-  Noise noise = read_table(rivals, counts, totals);
-  noise.counted = integers<Index>(counted, 1, "rows");
-  require(*noise.counted >= 0 && *noise.counted <= kMaxRows, "rows");
-  launch(NoiseStep::kSettle, {}, noise);
-}
-
-template <NoiseStep kStep>
-void bind_loss(nb::module_& m, const char* name) {
-  const auto any = nb::arg();
-  const auto optional = nb::arg().none();
-  m.def(name, loss_step<kStep>, any, any, any, any, optional, any, any, any, any, optional);
+void settle(const nb::tuple& table, A sources) {
+  launch(NoiseStep::kSettle, read_table(table, sources));
 }
 
 }  // namespace
@@ -114,10 +78,8 @@ void bind_loss(nb::module_& m, const char* name) {
 
 void bind_noise(nb::module_& m) {
   using namespace lf;
-  bind_loss<NoiseStep::kForward>(m, "noisy_forward");
-  bind_loss<NoiseStep::kBackward>(m, "noisy_backward");
-  bind_loss<NoiseStep::kWithGradient>(m, "noisy_with_gradient");
+  const auto any = nb::arg();
   m.def("noise_look_up", look_up);
-  m.def("noise_tally", tally);
+  m.def("noise_tally", tally, any, any, any, any, nb::arg().none(), any);
   m.def("noise_settle", settle);
 }

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .call import Call, Operands, Rows, Sizes, row_at, unpack
+from .call import Call, Rows, Sizes, Tensors, row_at, unpack
 from .forward import state_at, store_tile
 from .losses.link import store_link_gradient
+from .named import store_named_gradient
 from .net.gradients import (
     add_row_gradients,
     no_row_gradients,
@@ -23,7 +24,7 @@ from .products import add_product, digits, joined, load_factor, product, transpo
 from .records import Fields, Record, Subtotals, for_live, recall, recall_rows, state_of, vector
 from .runtime import span
 from .targets import class_weights, read_mass, weigh
-from .tiles import Tile, form_tile, read_columns, read_logits
+from .tiles import Tile, form_tile, read_columns, read_logits, through_cap
 
 
 class Upstream(NamedTuple):
@@ -64,11 +65,22 @@ def logits_gradient(
 
 
 @triton.jit
-def through_cap(call: Call, tile: Tile, dx: tensor, C: tl.constexpr) -> tensor:
-    if C.capped:
-        squashed = tile.x * (1 / call.softcap)
-        dx = tl.where(tile.masked | (dx == 0), dx, dx * (1 - squashed * squashed))
-    return dx
+def store_gradient(
+    call: Call,
+    d_x: tensor,
+    rows: Rows,
+    g: tensor,
+    tile: Tile,
+    dx: tensor,
+    start: tensor,
+    C: tl.constexpr,
+) -> None:
+    """Of the tile that starts at this column. `dx` is the gradient after the softcap."""
+    if C.overwrite:  # threads that share a logit must all have read it
+        tl.debug_barrier()
+    store_tile(d_x, call.logits, rows, tile, through_cap(call, tile.x, tile.masked, dx, C))
+    if C.named is not None:
+        store_named_gradient(call, d_x, rows, g, start, C)
 
 
 @triton.jit
@@ -133,7 +145,8 @@ def _strip(
     width = call.logits + C.fixed
     strips = (width + (C.tiles.columns - 1)) // C.tiles.columns
     group = program // strips
-    columns = read_columns(call, program % strips * C.tiles.columns, C)
+    start = program % strips * C.tiles.columns
+    columns = read_columns(call, start, C)
     # A shared upstream gradient joins A, and xᵀ du at the end, so that du serves as it is stored.
     if C.net is not None:
         back = transposed(digits(upstream.shared * joined(columns.units), C.digits.small))
@@ -169,7 +182,7 @@ def _strip(
             direct = columns.alpha * dz if NET.learn_scale else dz
             dx = tl.where(tile.masked, dz, add_product(direct, du, back, C))
         if d_x is not None:
-            store_tile(d_x, call.logits, rows, tile, through_cap(call, tile, dx, C))
+            store_gradient(call, d_x, rows, g, tile, dx, start, C)
         if SHARES:
             X_DIGITS: tl.constexpr = min(C.digits.logits, C.digits.small)
             dz = tl.where(tile.masked, 0.0, dz)
@@ -190,12 +203,13 @@ def _strip(
 
 @triton.jit(do_not_specialize=["n", "stride", "summers", "groups"])
 def backward(
-    ops: Operands,
+    ops: Tensors,
     scratch: tensor,
     grad: tensor,
     by_row: tensor,
     d_x: tensor,
     d_target: tensor,
+    stride: tl.int64,
     sizes: Sizes,
     n: tl.int32,
     smoothing: tl.float64,
@@ -207,7 +221,6 @@ def backward(
     shares: tl.int64,
     traces: tl.int64,
     sums: tl.int64,
-    stride: tl.int64,
     summers: tl.int32,
     groups: tl.int32,
     GRADIENT: tl.constexpr,
@@ -225,7 +238,7 @@ def backward(
     call = Call(ops, sizes, *unpack(ops.saved, sizes, n, (smoothing, z_loss, softcap, eps), C))
     shared, done = tl.full((), 1, C.acc), False
     if grad is not None:
-        given, divisor = widen(tl.load(grad), C.acc), tl.load(ops.saved)
+        given, divisor = widen(tl.load(grad), C.acc), tl.load(call.header)
         shared = given / divisor
         if C.net is None:
             done = (given == 1) & (divisor == tl.full((), expected, C.acc))
@@ -277,7 +290,7 @@ def parameters(
 
     Program 0 has the net's scalars and the link. The others share the net's rows.
     """
-    ops = Operands(None, None, None, rows, scalars, link, saved)
+    ops = Tensors(None, None, None, rows, scalars, link, None, None, saved)
     call = Call(ops, sizes, *unpack(saved, sizes, summers, (0.0, 0.0, 0.0, 0.0), C))
     partial = Subtotals(scratch + shares, scratch + traces, scratch + sums)
     program = tl.program_id(0)

@@ -14,7 +14,7 @@ from . import config
 HEADER = tl.constexpr(config.HEADER)
 
 
-class Operands(NamedTuple):
+class Tensors(NamedTuple):
     """The tensors of a call, or None.
 
     A map's upstream gradient comes as the target, and so do a prediction's allowed classes.
@@ -26,7 +26,9 @@ class Operands(NamedTuple):
     rows: Any
     scalars: Any
     link: Any
-    saved: Any  # the header, then what `Call` names from `table` to `state`
+    sources: Any
+    rates: Any
+    saved: Any  # any evidence, then what `Call` names from `header` to `state`
 
 
 class Sizes(NamedTuple):
@@ -40,10 +42,11 @@ class Sizes(NamedTuple):
 
 
 class Call(NamedTuple):
-    ops: Operands
+    ops: Tensors
     sizes: Sizes
     n: tensor
     logits: tensor
+    header: tensor
     table: tensor  # the net's effective parameters
     units: tensor  # each class's column of A, as a stored factor
     bias: tensor  # b, and −inf past the last class
@@ -77,7 +80,11 @@ def unpack(
     """A `Call`'s fields from `n` on. Triton 3.6 cannot return the whole, which may hold None."""
     NET: tl.constexpr = C.net
     # Triton notices only multiples of 16. Told of smaller ones, it vectorises at C = 1,000 too.
-    logits, table = tl.full((), sizes.logits, tl.int32) // C.align * C.align, saved + HEADER
+    logits, header = tl.full((), sizes.logits, tl.int32) // C.align * C.align, saved
+    if C.named is not None:
+        NAMED: tl.constexpr = C.named
+        header += n.to(tl.int64) * NAMED.evidence
+    table = header + HEADER
     units, bias, hidden, state = table, table, table, table
     if C.net is not None:
         columns = stored_columns(logits, NET).to(tl.int64)
@@ -85,7 +92,7 @@ def unpack(
         bias = units + columns * NET.factor
         hidden = bias + columns
         state = hidden + n.to(tl.int64) * NET.hidden
-    fields = n, logits, table, units, bias, hidden, state
+    fields = n, logits, header, table, units, bias, hidden, state
     for k in tl.static_range(len(numbers)):
         fields += (tl.full((), numbers[k], C.acc),)
     return fields

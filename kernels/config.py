@@ -12,7 +12,7 @@ from legendretron_fast._core.net_layout import scalar_count
 
 # An H100's. It is not read from the device, so that every card and rank sums in the same order.
 MULTIPROCESSORS = 132
-HEADER = 4  # entries that open `saved`: the mean's divisor, repeated to keep the rest aligned
+HEADER = 4  # entries in `saved`: the mean's divisor, repeated to keep the rest aligned
 FIELDS = 8  # scalars at the head of a row's state
 CHUNK = 16  # units that a product with an R × R matrix takes at a time: the least that tl.dot does
 
@@ -117,8 +117,27 @@ def describe_net(
     )
 
 
+class Named(NamedTuple):
+    """The classes that a row's loss reads by name. See `named.py`."""
+
+    lines: int
+    slots: int  # of a line
+    line_lanes: int  # the slots, padded to a tile
+    lanes: int
+    rates: int  # of a line
+    evidence: int  # entries that a row has at the start of `saved`
+
+
+def describe_named(lines: int, slots: int, rates: int, evidence: int) -> Named:
+    line_lanes = power_of_two(slots, 2)
+    return Named(lines, slots, line_lanes, lines * line_lanes, rates, evidence)
+
+
 class RecordLayout(NamedTuple):
-    """A row's state: `FIELDS` scalars, two vectors over the link's terms, then dd, dq and du."""
+    """A row's state: `FIELDS` scalars, two vectors over the link's terms, then dd, dq and du.
+
+    In the place of those three, named classes have their gradients and columns, then the label's.
+    """
 
     term_lanes: int
     terms: int  # where the vectors start
@@ -130,11 +149,12 @@ class RecordLayout(NamedTuple):
 
 
 @cache
-def describe_record(terms: int, net: Net | None) -> RecordLayout:
+def describe_record(terms: int, net: Net | None, named: Named | None) -> RecordLayout:
     lanes, factor = (net.lanes, net.factor) if net else (0, 0)
     term_lanes = power_of_two(terms, 2) if terms else 0
     units, link_sums = FIELDS + 2 * term_lanes, 2 * lanes * lanes + 4 * lanes
     size, sums = units + 2 * lanes + factor, link_sums + 2 * term_lanes
+    size += 2 * named.lanes + 4 if named else 0
     return RecordLayout(term_lanes, FIELDS, units, size, link_sums, sums)
 
 
@@ -193,6 +213,7 @@ class Demands(NamedTuple):
     aligned: bool = True  # whether logits load 8 bytes or more at a time
     strips: bool = False  # whether it is the backward kernel
     hopper: bool = True  # whether a product can take its factors from shared memory
+    named: int = 0  # lanes of named classes
 
 
 def _net_tiles(demands: Demands) -> Tiles:
@@ -214,13 +235,20 @@ def _net_tiles(demands: Demands) -> Tiles:
 def gpu_tiles(columns: int, demands: Demands) -> Tiles:
     if demands.lanes:
         return _net_tiles(demands)
-    return _plain_tiles(columns, demands.light and demands.element_size < 8)
+    tiles = _plain_tiles(columns, demands.light and demands.element_size < 8)
+    if demands.named:  # they are compared pair by pair, at most 32 pairs to a thread
+        pairs = demands.named**2
+        warps = max(tiles.warps, pairs // 1024)
+        return Tiles(
+            min(tiles.rows, 1024 * warps // pairs), tiles.columns, min(4096 // pairs, 64), warps
+        )
+    return tiles
 
 
-def interpreter_tiles(n: int, columns: int, lanes: int) -> Tiles:
+def interpreter_tiles(n: int, columns: int, lanes: int, named: int = 0) -> Tiles:
     """The interpreter pays by the operation, hardly by the element, and compiles nothing."""
     width = min(power_of_two(columns, 2), 2**19 // max(lanes, 16))
-    small_rows = min(power_of_two(n, 2), 1024)
+    small_rows = min(power_of_two(n, 2), 2**18 // max(named, 16) ** 2)
     return Tiles(min(small_rows, 2**19 // width), width, small_rows)
 
 
@@ -235,6 +263,8 @@ class Config(NamedTuple):
     net: Any  # a Net or None. Triton 3.6 passes it on only through a `tl.constexpr` variable.
     capped: bool
     # The launches that come before the loss leave the rest as they are, and so serve every loss.
+    named: Any = None  # a Named or None, likewise
+    overwrite: bool = False  # whether the logits' gradient goes in their place
     whole: bool = False  # whether a row is one tile, which stays in registers
     target: str = "none"  # or "labels", "probabilities", "gradient" (of a map) or "allowed"
     dense: bool = False  # whether the target is read as a mass on every class

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .call import Call, Operands, Rows, Sizes, read_rows, record_at, row_at, unpack
+from .call import Call, Rows, Sizes, Tensors, read_rows, record_at, row_at, unpack
 from .net.small import small_backward, store_adjoints
 from .numerics import store_rounded
 from .records import (
@@ -35,7 +35,7 @@ def state_at(call: Call, scratch: tensor, start: tensor) -> tensor:
 
 @triton.jit(do_not_specialize=["n", "splits", "slot", "round"])
 def sweep(
-    ops: Operands,
+    ops: Tensors,
     scratch: tensor,
     sizes: Sizes,
     n: tl.int32,
@@ -91,7 +91,7 @@ def _close(
 
 @triton.jit(do_not_specialize=["n", "parts", "blocks", "mean"])
 def finish(
-    ops: Operands,
+    ops: Tensors,
     scratch: tensor,
     losses: tensor,
     total: tensor,
@@ -148,9 +148,9 @@ def finish(
             )
             loss += for_live(again, found.loss)
             weight += again.weight
-        store_total(ops.saved, total, tl.sum(loss), tl.sum(weight), mean)
+        store_total(call.header, total, tl.sum(loss), tl.sum(weight), mean)
     else:
-        store_divisor(ops.saved, tl.full((), 1, C.acc))
+        store_divisor(call.header, tl.full((), 1, C.acc))
 
 
 @triton.jit
@@ -163,7 +163,7 @@ def store_tile(out: tensor, width: tensor, rows: Rows, tile: Tile, values: tenso
 
 @triton.jit(do_not_specialize=["n"])
 def emit(
-    ops: Operands,
+    ops: Tensors,
     result: tensor,
     sizes: Sizes,
     n: tl.int32,
@@ -184,4 +184,4 @@ def emit(
     state = recall(call.state, rows, C).fields if C.net is None or C.predicts else ()
     store_tile(result, width, rows, tile, VALUE(call, state, tile, C))
     if tl.program_id(0) == 0:
-        store_divisor(ops.saved, tl.full((), 1, C.acc))
+        store_divisor(call.header, tl.full((), 1, C.acc))

@@ -1,6 +1,5 @@
 """The GEV loss, element by element. `reference/gev.py` gives the formulas and their names."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from legendretron_fast._ops.operations import result_shape
-from legendretron_fast._ops.plan import Gradients, Operands, Plan, empty_gradients
-from legendretron_fast._options import Options, accumulator
+from legendretron_fast._ops.operations import Operation
+from legendretron_fast._ops.plan import Needs, Outcome, Plan, empty_gradients
+from legendretron_fast._options import Operands, Options, accumulator
 from legendretron_fast.reference import gev as reference
 
 from . import runtime
@@ -205,17 +204,23 @@ class _Buffers(NamedTuple):
     d_target: Any = None
 
 
-class GEVLoss(Plan):
-    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
-        input, gumbel = operands[0], abs(options.xi) < reference._GUMBEL
+class GEVPlan(Plan):
+    def __init__(
+        self, operation: Operation, operands: Operands, options: Options, needs: Needs
+    ) -> None:
+        super().__init__(operation, operands, options, needs)
+        input, gumbel = operands.input, abs(options.xi) < reference._GUMBEL
         n, xi = input.numel(), 0.0 if gumbel else float(options.xi)
-        self.wide, self.dtype = accumulator(input.dtype), options.out_dtype or input.dtype
-        self.shape = tuple(result_shape(operation, input, options))
-        periods = [1 if weights is None else len(weights) for weights in operands[2:]]
+        self.wide = accumulator(input.dtype)
+        self.shape, self.dtype = operation.result(operands, options)
+        periods = [1 if w is None else len(w) for w in (operands.weight, operands.pos_weight)]
         block = min(power_of_two(n, 2), 2**16) if runtime.INTERPRETED else _BLOCK
         acc = tl.float64 if self.wide is torch.float64 else tl.float32
         self.rest = n, *periods, xi, _constant(xi), _Config(acc, block, gumbel, options.reduction)
-        self.blocks, self.backwards = ceil_div(n, block), dict[tuple[Any, ...], Schedule]()
+        self.blocks, self.backwards = ceil_div(n, block), Schedule(input.device)
+        self.backwards.add(
+            gev_gradients, self.blocks, "arrays result d_scores d_target", *self.rest
+        )
 
         self.forwards, programs = Schedule(input.device), min(_MOST_PROGRAMS, self.blocks)
         if options.reduction == "none":
@@ -226,21 +231,17 @@ class GEVLoss(Plan):
             rest = programs, n if options.reduction == "mean" else 1, power_of_two(_MOST_PROGRAMS)
             self.forwards.add(gev_total, 1, "subtotals result", *rest)
 
-    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
-        result = operands[0].new_empty(self.shape, dtype=self.dtype)
-        saved = result.new_empty(0, dtype=self.wide)
-        subtotals = saved.new_empty(self.forwards.scratch)
-        self.forwards.run(_Buffers(_Arrays(*operands), result, subtotals), operands)
-        return result, saved
+    def forward(self, operands: Operands, upstream: Tensor | float | None = None) -> Outcome:
+        result = operands.input.new_empty(self.shape, dtype=self.dtype)
+        subtotals = result.new_empty(self.forwards.scratch, dtype=self.wide)
+        arrays = _Arrays(*self.operation.pick(operands))
+        self.forwards.run(_Buffers(arrays, result, subtotals), arrays)
+        return Outcome(result)
 
     def backward(
-        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        grad, grads, key = grad.contiguous(), empty_gradients(operands, needs), (*needs, grad.dtype)
-        schedule = self.backwards.get(key)
-        if schedule is None:
-            schedule = Schedule(grad.device)
-            schedule.add(gev_gradients, self.blocks, "arrays result d_scores d_target", *self.rest)
-            self.backwards[key] = schedule
-        schedule.run(_Buffers(_Arrays(*operands), grad, None, *grads[:2]), (*operands, grad))
+        self, grad: Tensor, saved: Tensor | None, operands: Operands, early: Operands | None = None
+    ) -> Operands:
+        grad, grads = grad.contiguous(), empty_gradients(operands, self.needs)
+        arrays = _Arrays(*self.operation.pick(operands))
+        self.backwards.run(_Buffers(arrays, grad, None, grads.input, grads.target), (*arrays, grad))
         return grads

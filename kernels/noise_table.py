@@ -1,4 +1,4 @@
-"""The steps of `reference/noise_table.py`, one launch each.
+"""The steps of `reference/noise_table.py`, with a launch each and one more for the tally.
 
 Programs meet only in atomic sums and maxima of integers, whose results do not depend on the order.
 """
@@ -14,32 +14,35 @@ from triton.language import tensor
 from legendretron_fast._ops.plan import TablePlan
 from legendretron_fast.reference import noise_table as reference
 from legendretron_fast.reference import noisy
-from legendretron_fast.reference.noise_table import Table
+from legendretron_fast.reference.noise_table import Lesson, NoiseCounts
 
 from . import runtime
 from .config import ceil_div
-from .numerics import exp
+from .numerics import INF, exp, widen
 from .runtime import span
 from .schedule import Schedule
 
 _SLOTS = tl.constexpr(reference.SLOTS)
-_STRAY, _CLAIM = tl.constexpr(reference.STRAY), tl.constexpr(reference.CLAIM)
-_COLUMNS = tl.constexpr(reference.SLOTS + 2)  # of the counts, and of the rates
+_STRAY, _SEEN, _CLAIM = map(tl.constexpr, (reference.STRAY, reference.SEEN, reference.CLAIM))
+_RATES, _RECENT, _FULL = map(tl.constexpr, (reference.RATES, reference.RECENT, reference.FULL))
 _FIELDS = tl.constexpr(noisy.FIELDS)
 _UNIT, _MEMORY = tl.constexpr(reference.UNIT), tl.constexpr(reference.MEMORY)
+_BATCHES = tl.constexpr(reference.BATCHES)
 _PRIOR_OWN, _PRIOR_STRAY = tl.constexpr(reference.PRIOR_OWN), tl.constexpr(reference.PRIOR_STRAY)
 _CAP, _DOUBT = tl.constexpr(reference.CAP), tl.constexpr(reference.DOUBT)
 _LINES = tl.constexpr(1024 if runtime.INTERPRETED else 32)  # rows or labels that a program takes
-_RUN = tl.constexpr(1024)  # totals that a program clears, and rows that one counts at a time
+_RUN = tl.constexpr(1024)  # rows that the measuring program takes at a time
 
 
 class _Buffers(NamedTuple):
-    table: Table
-    labels: Any = None
-    sources: Any = None
+    table: NoiseCounts
+    sources: Tensor
     rates: Any = None
+    labels: Any = None
     evidence: Any = None
-    rows: Any = None
+    dominance: Any = None
+    upstream: Any = None
+    stride: int = 0
 
 
 @triton.jit
@@ -50,7 +53,7 @@ def _lines() -> tuple[tensor, tensor]:
 
 
 @triton.jit
-def _named(table: Table, label: tensor, lane: tensor, inside: tensor) -> tensor:
+def _named(table: NoiseCounts, label: tensor, lane: tensor, inside: tensor) -> tensor:
     """The class that each slot names, whatever its count."""
     pointer = table.rivals + label[:, None] * (_SLOTS - 1) + (lane - 1)
     rivals = tl.load(pointer, inside[:, None] & (lane > 0), other=0)
@@ -75,14 +78,20 @@ def _in_rows(counts: tensor, like: tensor) -> tensor:
 
 @triton.jit(do_not_specialize=["n", "classes"])
 def noise_look_up(
-    table: Table, labels: tensor, sources: tensor, rates: tensor, n: tl.int32, classes: tl.int64
+    table: NoiseCounts,
+    labels: tensor,
+    sources: tensor,
+    rates: tensor,
+    n: tl.int32,
+    classes: tl.int64,
 ) -> None:
     """Reads the table, and writes `sources` and `rates`. A program has some rows."""
     index, lane = _lines()
     inside = index < n
     label = tl.load(labels + index, inside, other=0)
-    label = tl.where((label >= 0) & (label < classes), label, 0)
-    line = table.counts + label * _COLUMNS
+    known = (label >= 0) & (label < classes)
+    label = tl.where(known, label, 0)
+    line = table.counts + label * (_SEEN + 1)
     counts, own = tl.load(line[:, None] + lane), tl.load(line)
     named = _named(table, label, lane, inside)
     held = _held(named, counts, lane, classes)
@@ -97,132 +106,189 @@ def noise_look_up(
     lead = (_in_rows(own, rates) + _DOUBT) / tl.sqrt(tl.sum(rivals * rivals, 1))
     plain = tl.maximum(1 - tl.full((), _CAP, lead.dtype) * lead, 0.0)
 
-    out = rates + index * _COLUMNS
-    tl.store(sources + index[:, None] * _SLOTS + lane, tl.where(held, named, -1), inside[:, None])
+    out, named = rates + index * _RATES, tl.where(held & known[:, None], named, -1)
+    tl.store(sources + index[:, None] * _SLOTS + lane, named, inside[:, None])
     chances = tl.where(held, (1 - uniform) * (shares / sizes), 0.0)
     tl.store(out[:, None] + lane, chances, inside[:, None])
     tl.store(out + _SLOTS, uniform / count, inside)
     tl.store(out + (_SLOTS + 1), plain, inside)
+    tl.store(out + (_SLOTS + 2), 1.0, inside)
+    tl.store(out + (_SLOTS + 3), 0.0, inside)
+    tl.store(out + (_SLOTS + 4), 0.0, inside)
 
 
 @triton.jit
-def _live(
-    labels: tensor, evidence: tensor, index: tensor, n: tensor, classes: tensor
-) -> tuple[tensor, tensor, tensor]:
-    """The rows' labels, their Σ e, and whether they count. Ignored and NaN rows do not."""
-    label = tl.load(labels + index, index < n, other=-1)
-    total = tl.load(evidence + index * (_FIELDS + _SLOTS) + 1, index < n, other=0.0)
-    return label, total, (label >= 0) & (label < classes) & (total >= 1)
+def _upstream(
+    sources: tensor, evidence: tensor, upstream: tensor, stride: tensor, index: tensor, n: tensor
+) -> tensor:
+    """The size of the rows' upstream gradients, or 0 where a row is ignored or holds NaN."""
+    label = tl.load(sources + index * _SLOTS, index < n, other=-1)
+    total = tl.load(evidence + index * (_FIELDS + _SLOTS), index < n, other=0.0)
+    size = tl.abs(widen(tl.load(upstream + index * stride, index < n, other=0.0), tl.float32))
+    return tl.where((label >= 0) & (total >= 1), size, 0.0)
 
 
-@triton.jit(do_not_specialize=["n", "classes", "blocks"])
+@triton.jit(do_not_specialize=["stride", "n", "classes"])
+def noise_measure(
+    table: NoiseCounts,
+    sources: tensor,
+    evidence: tensor,
+    upstream: tensor,
+    stride: tl.int64,
+    n: tl.int32,
+    classes: tl.int64,
+) -> None:
+    """One program reads the upstream gradient, and rewrites `table.recent`."""
+    sums = tl.full((_RUN,), 0, tl.float32)
+    largest = sums
+    for start in span(0, n, _RUN):
+        index = start + tl.arange(0, _RUN).to(tl.int64)
+        sizes = _upstream(sources, evidence, upstream, stride, index, n)
+        sums, largest = sums + sizes, tl.maximum(largest, sizes)
+    own_largest, own_sum = tl.max(largest), tl.sum(sums)
+    counts = (own_sum < INF) & (own_largest > 0)
+    kind, age = tl.arange(0, 2)[:, None], tl.arange(0, _RECENT)[None, :]
+    own, pointer = tl.where(kind == 0, own_largest, own_sum), table.recent + kind * _RECENT + age
+    recent = tl.where(age == 0, own, tl.load(pointer - 1, age > 0, other=0.0))
+    share = tl.max(tl.div_rn(own, tl.max(recent, 1)[:, None]))
+    tl.debug_barrier()  # every thread has read what another is about to overwrite
+    tl.store(pointer, recent, counts)
+    tl.store(table.recent + 2 * _RECENT, tl.where(counts, share, 0.0))
+    grows = tl.load(table.totals + classes + 3) < _FULL
+    tl.store(table.recent + (2 * _RECENT + 1), grows.to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["stride", "n"])
 def noise_tally(
-    table: Table,
-    labels: tensor,
+    table: NoiseCounts,
     sources: tensor,
     rates: tensor,
     evidence: tensor,
-    rows: tensor,
+    dominance: tensor,
+    upstream: tensor,
+    stride: tl.int64,
     n: tl.int32,
-    classes: tl.int64,
-    blocks: tl.int32,
 ) -> None:
-    """Each of the first `blocks` programs adds some rows to the counts.
-
-    The next one writes how many `rows` count, and the rest clear the totals for `noise_settle`.
-    """
-    program = tl.program_id(0)
-    if program < blocks:
-        index, lane = _lines()
-        label, total, live = _live(labels, evidence, index, n, classes)
-        record, line = evidence + index * (_FIELDS + _SLOTS), rates + index * _COLUMNS
-        sharp = tl.load(record + 2, live, other=1.0)
-        best = tl.load(record + 3, live, other=0.0).to(tl.int64)
-        gaps = tl.load(record[:, None] + _FIELDS + lane, live[:, None], other=0.0)
-        parts = tl.load(line[:, None] + lane, live[:, None], other=0.0) * exp(4 * gaps)
-        stray = tl.load(line + _SLOTS, live, other=1.0) * sharp
-        scale = tl.where(live, _UNIT / (total * total * (tl.sum(parts, 1) + stray)), 0.0)
-        seen = tl.load(sources + index[:, None] * _SLOTS + lane, live[:, None], other=-1)
-        kept = live[:, None] & (seen == _named(table, label, lane, live))
-        added, counts = (parts * scale[:, None]).to(tl.int64), table.counts + label * _COLUMNS
-        tl.atomic_add(counts[:, None] + lane, added, kept & (added > 0), "relaxed")
-        tl.atomic_add(counts + _STRAY, (stray * scale).to(tl.int64), live, "relaxed")
-        claim = (stray * scale / sharp).to(tl.int64)
-        homeless = tl.max((seen == best[:, None]).to(tl.int32), 1) == 0
-        tl.atomic_max(counts + _CLAIM, claim * _UNIT + best, homeless & (claim > 0), "relaxed")
-    elif program == blocks:
-        counted = tl.full((_RUN,), 0, tl.int32)
-        for start in span(0, n, _RUN):
-            run = start + tl.arange(0, _RUN).to(tl.int64)
-            counted += _live(labels, evidence, run, n, classes)[2].to(tl.int32)
-        tl.store(rows, tl.sum(counted).to(tl.int64))
-    else:
-        entry = (program - blocks - 1) * _RUN + tl.arange(0, _RUN)
-        tl.store(table.totals + entry, 0, entry < classes + 2)
+    """A program adds some rows to `table.pending`."""
+    index, lane = _lines()
+    sizes = _upstream(sources, evidence, upstream, stride, index, n)
+    weight = tl.div_rn(sizes, tl.load(table.recent)) * tl.load(table.recent + 2 * _RECENT)
+    weight = weight.to(rates.dtype.element_ty)
+    if dominance is not None:
+        weight *= tl.load(dominance + index, index < n, other=0.0)
+    live = weight > 0
+    record, line = evidence + index * (_FIELDS + _SLOTS), rates + index * _RATES
+    total, sharp = tl.load(record, live, other=1.0), tl.load(record + 2, live, other=1.0)
+    best = tl.load(record + 3, live, other=0.0).to(tl.int64)
+    gaps = tl.load(record[:, None] + _FIELDS + lane, live[:, None], other=0.0)
+    parts = tl.load(line[:, None] + lane, live[:, None], other=0.0) * exp(4 * gaps)
+    stray = tl.load(line + _SLOTS, live, other=1.0) * sharp
+    scale = tl.where(live, _UNIT * weight / (total * total * (tl.sum(parts, 1) + stray)), 0.0)
+    label = tl.load(sources + index * _SLOTS, live, other=0)
+    seen = tl.load(sources + index[:, None] * _SLOTS + lane, live[:, None], other=-1)
+    kept = live[:, None] & (seen == _named(table, label, lane, live))
+    added, pending = (parts * scale[:, None]).to(tl.int64), table.pending + label * (_CLAIM + 1)
+    tl.atomic_add(pending[:, None] + lane, added, kept & (added > 0), "relaxed")
+    tl.atomic_add(pending + _STRAY, (stray * scale).to(tl.int64), live, "relaxed")
+    tl.atomic_add(pending + _SEEN, (weight * _UNIT).to(tl.int64), live, "relaxed")
+    claim = (stray * scale / sharp).to(tl.int64)
+    homeless = tl.max((seen == best[:, None]).to(tl.int32), 1) == 0
+    tl.atomic_max(pending + _CLAIM, claim * _UNIT + best, homeless & (claim > 0), "relaxed")
 
 
 @triton.jit
-def _faded(counts: tensor, fade: tensor) -> tensor:
-    return counts - ((counts >> 32) * fade + ((((counts >> 1) & 0x7FFFFFFF) * fade) >> 31))
+def _own(counts: tensor, lane: tensor) -> tensor:
+    return tl.sum(tl.where(lane == 0, counts, 0), 1)
 
 
-@triton.jit(do_not_specialize=["classes"])
-def noise_settle(table: Table, rows: tensor, classes: tl.int64) -> None:
-    """A program rewrites the lines of some labels, and adds them to the totals."""
-    label, lane = _lines()
-    inside, line = label < classes, table.counts + label * _COLUMNS
-    counts = tl.load(line[:, None] + lane, inside[:, None], other=0)
-    own, stray = tl.load(line, inside, other=0), tl.load(line + _STRAY, inside, other=0)
-    packed, named = tl.load(line + _CLAIM, inside, other=0), _named(table, label, lane, inside)
-    claim, claimant = packed // _UNIT, (packed % _UNIT)[:, None]
+@triton.jit(do_not_specialize=["stride", "n", "classes"])
+def noise_settle(
+    table: NoiseCounts, sources: tensor, stride: tl.int64, n: tl.int32, classes: tl.int64
+) -> None:
+    """A program has some rows. The first to take a label's pending rows rewrites its line."""
+    index, lane = _lines()
+    label = tl.load(sources + index * stride, index < n, other=-1)
+    line, pending = table.counts + label * (_SEEN + 1), table.pending + label * (_CLAIM + 1)
+    rows = tl.atomic_xchg(pending + _SEEN, tl.zeros_like(label), label >= 0, "relaxed")
+    mine = (label >= 0) & (rows > 0)
+    old, named = (
+        tl.load(line[:, None] + lane, mine[:, None], other=0),
+        _named(table, label, lane, mine),
+    )
+    old_stray, seen = tl.load(line + _STRAY, mine, other=0), tl.load(line + _SEEN, mine, other=0)
+    added = tl.load(pending[:, None] + lane, mine[:, None], other=0)
+    added_stray = tl.load(pending + _STRAY, mine, other=0)
+    packed, rows = tl.load(pending + _CLAIM, mine, other=0), tl.where(mine, rows, 0)
 
+    full = tl.maximum(seen, tl.minimum(seen + rows, _MEMORY * _UNIT))
+    size = tl.where(tl.load(table.recent + (2 * _RECENT + 1)) != 0, seen + rows, full)
+    window = tl.minimum(seen, tl.maximum(_BATCHES * rows, _MEMORY * _UNIT)).to(tl.float64)
+    gain = tl.where(mine, size.to(tl.float64) / (window + rows.to(tl.float64)), 0.0)
+    keep = tl.where(seen > 0, gain * window / seen.to(tl.float64), 1.0)
+    counts = (old.to(tl.float64) * keep[:, None] + added.to(tl.float64) * gain[:, None]).to(
+        tl.int64
+    )
+    stray = (old_stray.to(tl.float64) * keep + added_stray.to(tl.float64) * gain).to(tl.int64)
+
+    claim, claimant = (
+        ((packed // _UNIT).to(tl.float64) * gain).to(tl.int64),
+        (packed % _UNIT)[:, None],
+    )
     weakest = tl.min(tl.where(lane == 0, 1 << 62, counts), 1)
     slot = tl.min(tl.where((lane > 0) & (counts == weakest[:, None]), lane, _SLOTS), 1)
     present = _held(named, counts, lane, classes) & (named == claimant)
     wins = (claim > weakest) & (tl.max(present.to(tl.int32), 1) == 0)
     taken = wins[:, None] & (lane == slot[:, None])
-    named, counts = tl.where(taken, claimant, named), tl.where(taken, claim[:, None], counts)
+    counts = tl.where(taken, claim[:, None], counts)
     stray = tl.maximum(stray + tl.where(wins, weakest - claim, 0), 0)
 
-    seen = tl.load(rows)
-    fade = (seen << 32) // (seen + _MEMORY * classes)
-    counts, own, stray = _faded(counts, fade), _faded(own, fade), _faded(stray, fade)
     tl.debug_barrier()  # every thread has read what another is about to overwrite
     pointer = table.rivals + label[:, None] * (_SLOTS - 1) + (lane - 1)
-    tl.store(pointer, named.to(tl.int32), taken)
-    tl.store(line[:, None] + lane, counts, inside[:, None])
-    tl.store(line + _STRAY, stray, inside)
-    tl.store(line + _CLAIM, 0, inside)
-    held = _held(named, counts, lane, classes) & (counts != 0)
-    tl.atomic_add(table.totals + named, _capped(counts, own, lane), held, "relaxed")
-    strays = tl.sum(stray)
-    tl.atomic_add(table.totals + classes, strays, None, "relaxed")
-    tl.atomic_add(table.totals + classes + 1, strays + tl.sum(counts), None, "relaxed")
+    tl.store(pointer, claimant.to(tl.int32), taken)
+    tl.store(line[:, None] + lane, counts, mine[:, None])
+    tl.store(line + _STRAY, stray, mine)
+    tl.store(line + _SEEN, size, mine)
+    tl.store(pending[:, None] + lane, 0, mine[:, None])
+    tl.store(pending + _STRAY, 0, mine)
+    tl.store(pending + _CLAIM, 0, mine)
+
+    old_own, own = _own(old, lane), _own(counts, lane)
+    before = tl.where(_held(named, old, lane, classes), _capped(old, old_own, lane), 0)
+    after = tl.where(_held(named, counts, lane, classes), _capped(counts, own, lane), 0)
+    change = tl.where(taken, 0, after) - before
+    tl.atomic_add(table.totals + named, change, change != 0, "relaxed")
+    tl.atomic_add(table.totals + claimant + 0 * lane, _capped(counts, own, lane), taken, "relaxed")
+    sums, strays = table.totals + classes, tl.sum(stray - old_stray)
+    tl.atomic_add(sums, strays, None, "relaxed")
+    tl.atomic_add(sums + 1, strays + tl.sum(counts - old), None, "relaxed")
+    tl.atomic_add(sums + 2, tl.sum(own - old_own), None, "relaxed")
+    tl.atomic_add(sums + 3, tl.sum(size - seen), None, "relaxed")
 
 
-class NoiseTable(TablePlan):
-    def __init__(self, table: Table, rows: int, dtype: torch.dtype) -> None:
-        classes, device = len(table.counts), table.counts.device
-        self.dtype, blocks = dtype, ceil_div(rows, _LINES.value)
-        self.looks_up, self.tallies, self.settles = (Schedule(device) for _ in range(3))
-        self.looks_up.add(noise_look_up, blocks, "table labels sources rates", rows, classes)
-        programs = blocks + 1 + ceil_div(classes + 2, _RUN.value)
-        tensors = "table labels sources rates evidence rows"
-        self.tallies.add(noise_tally, programs, tensors, rows, classes, blocks)
-        self.settles.add(noise_settle, ceil_div(classes, _LINES.value), "table rows", classes)
+class NoiseTablePlan(TablePlan):
+    def __init__(self, table: NoiseCounts, rows: int, dtype: torch.dtype) -> None:
+        super().__init__(table, rows, dtype)
+        classes, self.device = len(table.counts), table.counts.device
+        self.rows, self.blocks = rows, ceil_div(rows, _LINES.value)
+        self.looks_up, self.settles = Schedule(self.device), Schedule(self.device)
+        self.looks_up.add(noise_look_up, self.blocks, "table labels sources rates", rows, classes)
+        self.settles.add(noise_settle, self.blocks, "table sources stride", rows, classes)
+        self.tallies = Schedule(self.device)
+        self.tallies.add(noise_measure, 1, "table sources evidence upstream stride", rows, classes)
+        tensors = "table sources rates evidence dominance upstream stride"
+        self.tallies.add(noise_tally, self.blocks, tensors, rows)
 
-    def look_up(self, table: Table, labels: Tensor) -> tuple[Tensor, Tensor]:
-        sources = labels.new_empty(len(labels), reference.SLOTS)
-        rates = labels.new_empty(len(labels), reference.SLOTS + 2, dtype=self.dtype)
-        self.looks_up.run(_Buffers(table, labels, sources, rates), (*table, labels))
+    def look_up(self, table: NoiseCounts, labels: Tensor) -> tuple[Tensor, Tensor]:
+        sources = labels.new_empty(self.rows, reference.SLOTS)
+        rates = labels.new_empty(self.rows, reference.RATES, dtype=self.dtype)
+        self.looks_up.run(_Buffers(table, sources, rates, labels), (*table, labels))
         return sources, rates
 
-    def tally(
-        self, table: Table, labels: Tensor, sources: Tensor, rates: Tensor, evidence: Tensor
-    ) -> Tensor:
-        given, rows = (labels, sources, rates, evidence), labels.new_empty(1)
-        self.tallies.run(_Buffers(table, *given, rows), (*table, *given))
-        return rows
+    def tally(self, table: NoiseCounts, lesson: Lesson, upstream: Tensor) -> None:
+        sources, rates, evidence, dominance = lesson
+        stride = upstream.stride(0) if upstream.dim() else 0
+        buffers = _Buffers(table, sources, rates, None, evidence, dominance, upstream, stride)
+        self.tallies.run(buffers, (*table, *lesson, upstream), (upstream.dtype, dominance is None))
 
-    def settle(self, table: Table, rows: Tensor) -> None:
-        self.settles.run(_Buffers(table, rows=rows), (*table, rows))
+    def settle(self, table: NoiseCounts, sources: Tensor) -> None:
+        self.settles.run(_Buffers(table, sources, stride=sources.stride(0)), (*table, sources))

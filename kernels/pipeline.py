@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from legendretron_fast._ops.plan import Needs
+
 from . import backward, forward, reduction
 from .config import MULTIPROCESSORS, Config, Digits, ceil_div
 from .losses import Stage
@@ -36,15 +38,9 @@ class Buffers(NamedTuple):
     d_rows: Any = None
     d_scalars: Any = None
     d_link: Any = None
+    upstream: Any = None  # that the forward pass is to expect
+    stride: int = 0  # of the rows' upstream gradients
     nothing: None = None
-
-
-class Needs(NamedTuple):
-    x: bool
-    target: bool
-    rows: bool
-    scalars: bool
-    link: bool
 
 
 def _sharers(length: int, tile: int, lines: int) -> int:
@@ -130,8 +126,8 @@ class Pipeline(Schedule):
 
     def _add_sweep(self, stage: Stage, earlier: int, splits: int, round: int) -> tuple[int, ...]:
         """Returns where the partial records start, how many a row has, and their size."""
-        shard, net = self.shard, self.config.net
-        size = ceil_div(stage.fields, 4) * 4 + stage.vectors * (net.lanes if net else 0)
+        shard, over = self.shard, self.config.net or self.config.named
+        size = ceil_div(stage.fields, 4) * 4 + stage.vectors * (over.lanes if over else 0)
         parts, slot = (splits * shard.world, splits * shard.rank) if shard else (splits, 0)
         partials = self.reserve(entries := parts * self.n * size)
         # Adding up buffers that are zero outside each rank's own slots gathers them.
@@ -147,7 +143,8 @@ class Pipeline(Schedule):
 
     def _add_total(self, subtotals: int, count: int) -> None:
         mean = int(self.problem.options.reduction == "mean")
-        self.add(reduction.total, 1, "ops.saved scratch result", subtotals, count, mean)
+        header = self.n * self.config.named.evidence if self.config.named else 0
+        self.add(reduction.total, 1, "ops.saved scratch result", header, subtotals, count, mean)
 
     def _add_stage(self, stage: Stage, earlier: int, state: int, ending: str = "") -> None:
         """A stage's `ending` is "loss", or "pullback" if it only finishes the net's adjoints."""
@@ -178,16 +175,16 @@ class Pipeline(Schedule):
                 self._add_total(subtotals, blocks)
 
     def _add_whole_rows(self, expected: float | None) -> None:
-        plug, blocks = self.problem.plug, self._blocks(self.config.tiles.rows)
-        reduces = plug.value is None and self.problem.options.reduction != "none"
+        loss, blocks = self.problem.loss, self._blocks(self.config.tiles.rows)
+        reduces = loss.value is None and self.problem.options.reduction != "none"
         tensors = "ops scratch nothing d_x" if reduces else "ops nothing result nothing"
-        *earlier, last = [(stage.sweep, stage.close) for stage in plug.stages]
+        *earlier, last = [(stage.sweep, stage.close) for stage in loss.stages]
         self._add_tiled(
             whole_rows,
             blocks,
-            "ops nothing nothing result" if plug.value else tensors,
+            ("ops nothing nothing result" if loss.value else tensors) + " upstream",
             *(expected or 1.0, *(earlier[0] if earlier else (None, None)), *last),
-            *(plug.value, None if expected is None else plug.gradient),
+            *(loss.value, None if expected is None else loss.gradient),
             whole=True,
         )
         if reduces:
@@ -195,52 +192,52 @@ class Pipeline(Schedule):
 
     def forward(self, expected: float | None = None) -> "Pipeline":
         """With the `expected` divisor of the loss, whole rows also get their gradient."""
-        plug, tiles = self.problem.plug, self.config.tiles
+        loss, tiles = self.problem.loss, self.config.tiles
         if has_whole_rows(self.problem):
             self._add_whole_rows(expected)
             return self
         if self.config.net is not None:
             self._add_net()
         earlier = _IN_SAVED
-        for stage in plug.stages[:-1]:
+        for stage in loss.stages[:-1]:
             state = self.reserve(self.n * self.config.record.size)
             self._add_stage(stage, earlier, state)
             earlier = state
-        if plug.stages:
-            self._add_stage(plug.stages[-1], earlier, _IN_SAVED, "" if plug.value else "loss")
-        if plug.value is not None:
+        if loss.stages:
+            self._add_stage(loss.stages[-1], earlier, _IN_SAVED, "" if loss.value else "loss")
+        if loss.value is not None:
             programs = self._blocks(tiles.rows) * ceil_div(self.columns, tiles.columns)
-            self._add_tiled(forward.emit, programs, "ops result", plug.value)
+            self._add_tiled(forward.emit, programs, "ops result", loss.value)
         return self
 
-    def backward(self, needs: Needs, stride: int | None, expected: float = nan) -> "Pipeline":
-        """`stride` is that of the rows' upstream gradients, if each has its own."""
-        plug, net, tiles = self.problem.plug, self.config.net, self.problem.strip_tiles
-        state, upstream = _IN_SAVED, "result nothing" if stride is None else "nothing result"
-        if plug.pullback is not None:
+    def backward(self, needs: Needs, by_row: bool, expected: float = nan) -> "Pipeline":
+        """`by_row` is whether each row has an upstream gradient of its own."""
+        loss, net, tiles = self.problem.loss, self.config.net, self.problem.strip_tiles
+        state, upstream = _IN_SAVED, "nothing result" if by_row else "result nothing"
+        if loss.pullback is not None:
             state, upstream = self.reserve(self.n * self.config.record.size), "nothing nothing"
-            earlier = _IN_SAVED if plug.stages else state
-            self._add_stage(plug.pullback, earlier, state, "pullback" if net else "")
+            earlier = _IN_SAVED if loss.stages else state
+            self._add_stage(loss.pullback, earlier, state, "pullback" if net else "")
 
         strips, groups = ceil_div(self.columns, tiles.columns), self._blocks(tiles.rows)
         if net is not None:  # each group holds its own ∂A
             groups = _sharers(self.n, tiles.rows, strips)
         groups = min(groups, ceil_div(_MOST_PLAIN_PROGRAMS, strips))
-        shared = needs.rows or needs.scalars
-        summed, count = shared or needs.link, groups * strips * shared
+        shared = "rows" in needs or "scalars" in needs
+        summed, count = shared or "link" in needs, groups * strips * shared
         summers = min(MULTIPROCESSORS, self._blocks(8 * tiles.small_rows)) * summed
         shares = traces = 0
         if shared:
             shares = self.reserve(groups * (net.units + 1) * self.problem.sizes.logits)
             traces = self.reserve(count * net.trace)
         sums = self.reserve(summers * self.config.record.sums)
-        tiled = needs.x or needs.target or shared
+        tiled = "input" in needs or "target" in needs or shared
         self._add_tiled(
             backward.backward,
             summers * (net.chunks if net else 1) + tiled * groups * strips,
-            f"ops scratch {upstream} d_x d_target",
-            *(expected, state, shares, traces, sums, stride or 0, summers, groups),
-            *(plug.gradient, plug.class_loss if needs.target else None, shared, summed),
+            f"ops scratch {upstream} d_x d_target stride",
+            *(expected, state, shares, traces, sums, summers, groups),
+            *(loss.gradient, loss.class_loss if "target" in needs else None, shared, summed),
             tiles=tiles,
         )
         if self.shard is not None and shared:
@@ -252,7 +249,7 @@ class Pipeline(Schedule):
     def _add_parameters(self, needs: Needs, *rest: int) -> None:
         own, programs = self.config, 1
         tiles = self.problem.net_tiles
-        if needs.rows:
+        if "rows" in needs:
             tiles = tiles._replace(columns=self.problem.strip_tiles.columns)
             programs += own.net.chunks * min(ceil_div(self.columns, 128), 2 * MULTIPROCESSORS)
         sizes = self.problem.sizes._replace(x_stride=0, target_stride=0, offset=0, ignore_index=0)

@@ -6,11 +6,23 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from legendretron_fast._options import Options, class_count, holds_fixed_class
+from legendretron_fast._ops.backends import allows_tf32
+from legendretron_fast._options import Operands, Options, class_count, holds_fixed_class
+from legendretron_fast.reference.noisy import FIELDS
 
 from . import config, losses, runtime
-from .call import Operands, Sizes
-from .config import HEADER, Config, Demands, Digits, Net, Tiles, describe_net, describe_record
+from .call import Sizes
+from .config import (
+    HEADER,
+    Config,
+    Demands,
+    Digits,
+    Named,
+    Net,
+    Tiles,
+    describe_net,
+    describe_record,
+)
 
 
 class Problem(NamedTuple):
@@ -18,7 +30,7 @@ class Problem(NamedTuple):
     sizes: Sizes
     numbers: tuple[float, ...]  # label smoothing, z-loss, softcap, entmax's α − 1
     config: Config
-    plug: losses.Plug
+    loss: losses.RowLoss
     options: Options
     device: torch.device
     net_tiles: Tiles  # for the net's own launches, which are the same under every loss
@@ -27,30 +39,35 @@ class Problem(NamedTuple):
 
 def choose_tiles(n: int, columns: int, demands: Demands) -> Tiles:
     if runtime.INTERPRETED:
-        return config.interpreter_tiles(n, columns, demands.lanes)
+        return config.interpreter_tiles(n, columns, demands.lanes, demands.named)
     return config.gpu_tiles(columns, demands)
 
 
-def _describe(ops: Operands, options: Options) -> tuple[Net | None, int]:
-    """The net, and the link's number of terms."""
-    x, rows, link, net = ops.x, ops.rows, ops.link, None
+def _describe(ops: Operands, options: Options) -> tuple[int, Net | None, Named | None]:
+    """The link's number of terms, the net and the named classes."""
+    x, rows, link, net = ops.input, ops.rows, ops.link, None
     if rows is not None:
         shape = int(rows.shape[0]), options.width, int(rows.shape[1] - 1) // options.width
         digits = 0 if runtime.multiplies_whole(x.dtype) else config.stored_digits(x.dtype)
         net = describe_net(*shape, options.loss != "softmax+", options.learn_scale, digits)
         widest = choose_tiles(1, int(rows.shape[2]) + 1, Demands(net.lanes, x.element_size()))
         net = net._replace(pad=widest.columns)
-    return net, 0 if link is None else int(link.shape[1]) + options.pinned
+    named = None
+    if ops.sources is not None:
+        lines, slots = int(ops.sources.shape[1:-1].numel()), int(ops.sources.shape[-1])
+        named = config.describe_named(lines, slots, int(ops.rates.shape[-1]), FIELDS + slots)
+    return 0 if link is None else int(link.shape[1]) + options.pinned, net, named
 
 
 def saved_size(operation: str, ops: Operands, options: Options) -> int:
     """`call.unpack` finds the parts."""
-    net, terms = _describe(ops, options)
-    size, by_row = HEADER, 0 if operation == "net" else describe_record(terms, net).size
+    terms, net, named = _describe(ops, options)
+    size, by_row = HEADER, 0 if operation == "net" else describe_record(terms, net, named).size
+    by_row += named.evidence if named else 0
     if net is not None:
-        size += net.table.size + (ops.x.shape[1] // net.pad + 1) * net.pad * (net.factor + 1)
+        size += net.table.size + (ops.input.shape[1] // net.pad + 1) * net.pad * (net.factor + 1)
         by_row += net.hidden
-    return size + ops.x.shape[0] * by_row
+    return size + ops.input.shape[0] * by_row
 
 
 def _row_stride(matrix: Any) -> int:
@@ -59,8 +76,9 @@ def _row_stride(matrix: Any) -> int:
 
 
 def describe(operation: str, ops: Operands, options: Options, differentiable: bool) -> Problem:
-    """Of a pass. In a map's backward pass, `ops.target` is the upstream gradient."""
-    x, target, shard, is_map = ops.x, ops.target, options.shard, operation != "loss"
+    """Of a pass. `ops.target` may also be a map's upstream gradient, or the allowed classes."""
+    x, target, shard = ops.input, ops.target, options.shard
+    is_map = operation not in ("loss", "noisy")
     n, logits = x.shape
     predicts = operation in losses.PREDICTIONS
     fixed = 0 if is_map and not predicts else holds_fixed_class(options)
@@ -74,30 +92,36 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
     smoothing, z_loss = map(float, (0, 0) if is_map else (options.label_smoothing, options.z_loss))
     softcap = float(options.softcap or 0)
 
-    net, terms = _describe(ops, options)
+    terms, net, named = _describe(ops, options)
     lanes = net.lanes if net else 0
     spread = smoothing > 0 or kind in ("probabilities", "gradient")
-    plug = losses.choose(operation, options, losses.Form(spread, lanes * differentiable, terms))
-    dense = plug.dense and kind != "none"
+    loss = losses.choose(
+        operation, options, losses.Form(spread, lanes * differentiable, terms, named)
+    )
+    dense = loss.dense and kind != "none"
     digits = Digits()
     if net and not runtime.multiplies_whole(x.dtype):
-        digits = config.choose_digits(x.dtype, net, softcap > 0, dense, runtime.allows_tf32())
+        digits = config.choose_digits(x.dtype, net, softcap > 0, dense, allows_tf32())
     size, align = x.element_size(), gcd(8, logits, x_stride, 0 if fixed else target_stride)
-    demands = Demands(lanes, size, plug.light and not dense, align * size >= 8)
-    demands = demands._replace(hopper=runtime.is_hopper(x.device))
+    demands = Demands(lanes, size, loss.light and not dense, align * size >= 8)
+    demands = demands._replace(
+        hopper=runtime.is_hopper(x.device), named=named.lanes if named else 0
+    )
     constants = Config(
         acc=tl.float64 if size == 8 else tl.float32,
         digits=digits,
         align=align,
         tiles=choose_tiles(n, logits + fixed, demands),
-        record=describe_record(terms, net),
+        record=describe_record(terms, net, named),
         net=net,
         capped=softcap > 0,
+        named=named,
+        overwrite=options.overwrite and differentiable,
         target=kind,
         dense=dense,
         smoothed=smoothing > 0,
         fixed=fixed,
-        variant=plug.variant,
+        variant=loss.variant,
         terms=terms,
         pinned=options.pinned and terms > 0,
         differentiable=differentiable and (net is not None or terms > 0),
@@ -115,4 +139,4 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
     numbers = smoothing, z_loss, softcap, float(options.alpha - 1)
     own_tiles = choose_tiles(n, logits, demands._replace(lanes=lanes or config.CHUNK, light=True))
     strip_tiles = choose_tiles(n, logits + fixed, demands._replace(strips=True))
-    return Problem(n, sizes, numbers, constants, plug, options, x.device, own_tiles, strip_tiles)
+    return Problem(n, sizes, numbers, constants, loss, options, x.device, own_tiles, strip_tiles)

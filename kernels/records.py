@@ -28,7 +28,7 @@ class Part(NamedTuple):
     """What a sweep finds out about a part of each row. Its record has these in order."""
 
     fields: Fields
-    vectors: tuple[tensor, ...]  # over the net's units
+    vectors: tuple[tensor, ...]  # over the net's units, or the named classes
 
 
 class Closed(NamedTuple):
@@ -85,8 +85,9 @@ def store_part(record: Record, part: Part) -> None:
 @triton.jit
 def read_part(record: Record, FIELDS: tl.constexpr, VECTORS: tl.constexpr, C: tl.constexpr) -> Part:
     vectors = ()
+    OVER: tl.constexpr = C.named if C.net is None else C.net
     for k in tl.static_range(VECTORS):
-        vectors += (vector(record, (FIELDS + 3) // 4 * 4 + k * C.net.lanes, C.net.lanes),)
+        vectors += (vector(record, (FIELDS + 3) // 4 * 4 + k * OVER.lanes, OVER.lanes),)
     return Part(fields_at(record, 0, FIELDS), vectors)
 
 

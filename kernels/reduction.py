@@ -22,22 +22,23 @@ def store_losses(result: tensor, subtotals: tensor, rows: Rows, loss: tensor) ->
 
 
 @triton.jit
-def store_divisor(saved: tensor, divisor: tensor) -> None:
-    tl.store(saved + tl.arange(0, HEADER), divisor)
+def store_divisor(header: tensor, divisor: tensor) -> None:
+    tl.store(header + tl.arange(0, HEADER), divisor)
 
 
 @triton.jit
-def store_total(saved: tensor, result: tensor, loss: tensor, weight: tensor, mean: tensor) -> None:
+def store_total(header: tensor, result: tensor, loss: tensor, weight: tensor, mean: tensor) -> None:
     divisor = tl.where(mean != 0, weight, 1.0)
     store_rounded(result, loss / divisor, None)
-    store_divisor(saved, divisor)
+    store_divisor(header, divisor)
 
 
-@triton.jit(do_not_specialize=["count", "mean"])
+@triton.jit(do_not_specialize=["header", "count", "mean"])
 def total(
     saved: tensor,
     scratch: tensor,
     result: tensor,
+    header: tl.int64,
     subtotals: tl.int64,
     count: tl.int32,
     mean: tl.int32,
@@ -49,4 +50,4 @@ def total(
         pointer = scratch + subtotals + 2 * index + tl.arange(0, 2)[None, :]
         sums += tl.load(pointer, index < count, other=0.0)
     losses, weights = tl.split(sums)
-    store_total(saved, result, tl.sum(losses), tl.sum(weights), mean)
+    store_total(saved + header, result, tl.sum(losses), tl.sum(weights), mean)

@@ -82,7 +82,3 @@ def multiplies_whole(dtype: torch.dtype) -> bool:
     """Whether products take their factors as they are, and not in bfloat16 digits."""
     # The interpreter's bfloat16 products are garbage, and AMD's matrix cores take float32.
     return INTERPRETED or dtype is torch.float64 or bool(torch.version.hip)
-
-
-def allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -63,8 +63,11 @@ class Schedule:
             pick = attrgetter(*tensors.split())
             self.steps.append(Launch(kernel, programs, pick, rest, warps, stages))
 
-    def run(self, buffers: Any, given: Sequence[Tensor | None]) -> None:
-        """`given` are those tensors that were not just allocated, and so may start anywhere."""
+    def run(self, buffers: Any, given: Sequence[Tensor | None], variant: object = None) -> None:
+        """`given` are those tensors that were not just allocated, and so may start anywhere.
+
+        `variant` tells apart runs whose tensors do differ in dtype.
+        """
         if runtime.INTERPRETED:
             with np.errstate(all="ignore"):  # lanes that a select discards may overflow
                 self._dispatch(buffers)
@@ -73,8 +76,8 @@ class Schedule:
         current = driver.get_current_device()
         if self.index is not None and self.index != current:
             with torch.cuda.device(self.index):  # Triton launches on the current device
-                return self.run(buffers, given)
-        key = current, *[t.data_ptr() % _ALIGNMENT == 0 for t in given if t is not None]
+                return self.run(buffers, given, variant)
+        key = current, variant, *[t.data_ptr() % _ALIGNMENT == 0 for t in given if t is not None]
         ready = self._ready.get(key)
         if ready is not None:
             stream = driver.get_current_stream(current)

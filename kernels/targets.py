@@ -46,6 +46,22 @@ def read_mass(call: Call, rows: Rows, tile: Tile, C: tl.constexpr) -> tensor:
 
 
 @triton.jit
+def mass_at(call: Call, rows: Rows, column: tensor, C: tl.constexpr) -> tensor:
+    """`read_mass` at each row's own columns, of which a negative one has none."""
+    ops, sizes, real = call.ops, call.sizes, rows.inside[:, None] & (column >= 0)
+    if C.target == "labels":
+        mass = (column == rows.label[:, None]).to(C.acc)
+    else:
+        pointer = row_at(ops.target, rows, sizes.target_stride)[:, None] + column
+        mass = widen(tl.load(pointer, real, other=0.0), C.acc)
+    if C.smoothed:
+        mass = (1 - call.smoothing) * mass + call.smoothing / sizes.classes
+    if ops.weight is not None:
+        mass *= tl.load(ops.weight + sizes.offset + column, real, other=0.0)
+    return tl.where(real, mass, 0.0)
+
+
+@triton.jit
 def weigh(mass: tensor, loss: tensor) -> tensor:
     """m · ℓ, in which a masked class without mass counts for nothing."""
     return tl.where(mass == 0, 0.0, mass * loss)

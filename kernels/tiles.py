@@ -97,6 +97,15 @@ def soft_cap(call: Call, x: tensor, C: tl.constexpr) -> tuple[tensor, tensor]:
 
 
 @triton.jit
+def through_cap(call: Call, x: tensor, masked: tensor, dx: tensor, C: tl.constexpr) -> tensor:
+    """The gradient before the softcap, from the one at the capped logits `x`."""
+    if C.capped:
+        squashed = x * (1 / call.softcap)
+        dx = tl.where(masked | (dx == 0), dx, dx * (1 - squashed * squashed))
+    return dx
+
+
+@triton.jit
 def form_tile(call: Call, logits: tensor, c: "Any", columns: Columns, C: tl.constexpr) -> Tile:
     """z = α x + b + Aᵀ c, from the digits of c."""
     x, masked = soft_cap(call, logits, C)
@@ -151,6 +160,14 @@ def add_pull(total: tensor, values: tensor, tile: Tile, C: tl.constexpr) -> tens
     """Add A · values for each row, which is how a gradient in z reaches c."""
     seen = digits(tl.where(tile.masked, 0.0, values), C.digits.mass)
     return add_product(total, seen, tile.columns.units, C)
+
+
+@triton.jit
+def logits_at(call: Call, rows: Rows, column: tensor, wanted: tensor, C: tl.constexpr) -> tensor:
+    """The capped logits at each row's own columns, and −inf where not `wanted`."""
+    pointer = _row_starts(call, rows, C)[:, None] + column
+    logits = tl.load(pointer, rows.inside[:, None] & wanted, other=-INF)
+    return soft_cap(call, widen(logits, C.acc), C)[0]
 
 
 @triton.jit

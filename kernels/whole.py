@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .backward import logits_gradient, through_cap
-from .call import Call, Operands, Sizes, read_rows, unpack
+from .backward import logits_gradient, store_gradient
+from .call import Call, Sizes, Tensors, read_rows, unpack
 from .forward import store_tile
 from .records import for_live, nothing_yet, state_of, store_state
 from .reduction import store_divisor, store_losses
@@ -15,10 +15,11 @@ from .tiles import Span, hold, read_tile
 
 @triton.jit(do_not_specialize=["n"])
 def whole_rows(
-    ops: Operands,
+    ops: Tensors,
     scratch: tensor,
     losses: tensor,
     out: tensor,
+    grad: tensor,
     sizes: Sizes,
     n: tl.int32,
     smoothing: tl.float64,
@@ -37,7 +38,7 @@ def whole_rows(
     """Reads the logits once, and runs every stage on them in registers. A program has some rows.
 
     It writes their state, and their `losses` or a subtotal. `out` takes a map's `VALUE`, or the
-    logits' gradient for an upstream gradient of 1 and the `expected` divisor of a mean.
+    logits' gradient for the upstream gradient `grad`, or else 1, and a mean's `expected` divisor.
     """
     call = Call(ops, sizes, *unpack(ops.saved, sizes, n, (smoothing, z_loss, softcap, eps), C))
     rows = read_rows(call, tl.program_id(0), C.tiles.rows, C)
@@ -55,10 +56,11 @@ def whole_rows(
     else:
         store_losses(losses, scratch, rows, for_live(rows, closed.loss))
         if out is not None:
-            g = for_live(rows, 1 / tl.full((), expected, C.acc))
+            upstream = 1 if grad is None else tl.load(grad)
+            g = for_live(rows, upstream / tl.full((), expected, C.acc))
             mass = read_mass(call, rows, tile, C) if C.dense else g
             dz = logits_gradient(call, rows, closed.fields, g, tile, mass, GRADIENT, C)
-            store_tile(out, call.logits, rows, tile, through_cap(call, tile, dz, C))
+            store_gradient(call, out, rows, g, tile, dz, zero, C)
     if scratch is None:  # noqa: SIM102 (decided when compiling: no reduction follows)
         if tl.program_id(0) == 0:
-            store_divisor(ops.saved, tl.full((), 1, C.acc))
+            store_divisor(call.header, tl.full((), 1, C.acc))

@@ -22,7 +22,7 @@ from .modules.legendretron import LegendreTronLoss
 from .modules.linear import LinearLoss
 from .modules.noisy import NoisyLabelLoss
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AUCMarginLoss",

@@ -1,7 +1,7 @@
-"""The record of settings that travels from a module down to the kernels."""
+"""The two records that travel from a module down to the kernels: its tensors and its settings."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,7 @@ MAX_TERMS = 8
 MAX_CLASSES = 2**24  # every class index is then exact in float32
 MAX_ROWS = 2**31 - 1
 MAX_SLOTS = 64  # classes that one label may come from
+PEAKS = 2  # of a probability target's classes, which the noisy-label loss takes for labels
 MIN_XI = -4
 
 # A logit this low is a mask. It takes in the usual −1e4, which bfloat16 rounds to −9,984.
@@ -57,6 +58,23 @@ class Shard(NamedTuple):
     all_reduce: Callable[[Tensor], object]  # sums over the ranks, in place
 
 
+class Operands(NamedTuple):
+    """The tensors of a call, or their gradients. An operation takes some, and the rest are None."""
+
+    input: Any = None  # logits; for the linear head, its features
+    target: Any = None
+    weight: Any = None  # of the classes, or of GEV's elements
+    rows: Any = None  # the net's two parameters
+    scalars: Any = None
+    link: Any = None
+    sources: Any = None  # the classes that each row's loss reads, and the noise table's rates
+    rates: Any = None
+    allowed: Any = None
+    pos_weight: Any = None
+    head_weight: Any = None
+    head_bias: Any = None
+
+
 class Options(NamedTuple):
     """Everything about a call that is not a tensor. Give the fields by keyword.
 
@@ -75,6 +93,7 @@ class Options(NamedTuple):
         learn_scale: false makes each block's a 1, whatever `scalars` holds.
         out_dtype: the result's dtype. None is the input's.
         shard: set by `legendretron_fast.distributed`.
+        logits_dtype, chunk_rows, k, overwrite: set by `LinearLoss`.
 
     Example:
         >>> lf.autograd.Options(loss="entmax", alpha=1.25).reduction
@@ -93,9 +112,13 @@ class Options(NamedTuple):
     pinned: bool = False
     alpha: float = 1.5
     xi: float = 0.0
-    learn_scale: bool = True
+    learn_scale: bool = False
     out_dtype: torch.dtype | None = None
     shard: Shard | None = None
+    logits_dtype: torch.dtype | None = None  # of the head's products under autocast
+    chunk_rows: int | None = None
+    k: int = 1  # classes that the head's `topk` gives
+    overwrite: bool = False  # whether the logits' gradient is written over them
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -9,57 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._core.torch_state import EAGER, TRACED, for_kernels, mode
-from ._ops import early, library, reference
-from ._ops.backends import wants_reference
-from ._ops.operations import GEV, LOSS, NET, NOISY, SQUASH, Operation
-from ._ops.plan import Gradients, Operands
-from ._ops.planning import planned
-from ._ops.ways import as_op, wants_plain_torch
-from ._options import Options
+from ._ops import stored_programs  # noqa: F401 (it registers ops)
+from ._ops.dispatch import Gradients, backward, forward, register
+from ._ops.operations import GEV, HEAD_LOSS, LOSS, NET, NOISY, SQUASH
+from ._options import Operands, Options
 
 __all__ = ["FusedGEV", "FusedLoss", "FusedNet", "FusedNoisyLabel", "FusedSquash", "Options"]
 
 
-def _forward(
-    ctx: Any, operation: Operation, operands: Operands, options: Options
-) -> tuple[Tensor, Tensor | None]:
-    """The result, and `saved` unless the gradients came with the loss."""
-    ctx.options, eager = options, mode(operands) is EAGER
-    if not eager and as_op(operands[0], options):
-        ctx.plan = None
-        result, saved = library.run_forward(operation, operands, options, True)
-    else:
-        # Under no_grad, `needs_input_grad` still follows the tensors, but there is no graph.
-        traced = not eager and torch.compiler.is_compiling()
-        needs = ctx.needs_input_grad if traced or ctx.next_functions else ()
-        plan = ctx.plan = planned(operation, operands, options, needs)
-        if plan.early and needs and needs[0] and early.allowed():
-            (result, ctx.prepared), saved = plan.forward_early(operands), None
-        else:
-            result, saved = plan.forward(operands, bool(needs))
-    ctx.save_for_backward(saved, *operands)
-    return result, saved
-
-
-def _backward(ctx: Any, operation: Operation, grad: Tensor) -> Gradients:
-    tensors, plan, options = ctx.saved_tensors, ctx.plan, ctx.options
-    saved, operands, needs = tensors[0], tensors[1:], ctx.needs_input_grad
-    # Compiled autograd traces the backward pass of an eager forward pass.
-    if plan is None or (mode(operands) is TRACED and as_op(operands[0], options)):
-        if saved is None:
-            saved = library.run_forward(operation, operands, options, True)[1]
-        grads = library.run_backward(operation, grad, saved, operands, options, needs)
-    elif (plain := for_kernels(grad)) is None:
-        grads = reference.differentiate(operation.name, grad, operands, options, needs)
-    elif saved is None:
-        prepared = early.take(ctx, plan.forward_early, operands)
-        grads = plan.backward_early(plain, prepared, operands, needs)
-    else:
-        grads = plan.backward(plain, saved, operands, needs)
-    return *grads, None
-
-
+@register(LOSS)
 class FusedLoss(torch.autograd.Function):
     """`apply(input, target, weight, rows, scalars, link, options)`: every multiclass loss.
 
@@ -97,13 +55,14 @@ class FusedLoss(torch.autograd.Function):
         link: Tensor | None,
         options: Options,
     ) -> Tensor:
-        return _forward(ctx, LOSS, (input, target, weight, rows, scalars, link), options)[0]
+        return forward(ctx, LOSS, Operands(input, target, weight, rows, scalars, link), options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
-        return _backward(ctx, LOSS, grad)
+        return backward(ctx, LOSS, grad)
 
 
+@register(NET)
 class FusedNet(torch.autograd.Function):
     """`apply(input, rows, scalars, options)`: the monotone net alone.
 
@@ -118,20 +77,21 @@ class FusedNet(torch.autograd.Function):
         TypeError: a tensor is not of a floating-point dtype.
 
     Example:
-        >>> net, options = lf.LegendreTronLoss(5), lf.autograd.Options(learn_scale=False)
+        >>> net, options = lf.LegendreTronLoss(5), lf.autograd.Options()
         >>> lf.autograd.FusedNet.apply(torch.randn(8, 5), net.rows, net.scalars, options).shape
         torch.Size([8, 5])
     """
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, rows: Tensor, scalars: Tensor, options: Options) -> Tensor:
-        return _forward(ctx, NET, (input, rows, scalars), options)[0]
+        return forward(ctx, NET, Operands(input, rows=rows, scalars=scalars), options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
-        return _backward(ctx, NET, grad)
+        return backward(ctx, NET, grad)
 
 
+@register(SQUASH)
 class FusedSquash(torch.autograd.Function):
     """`apply(input, link, options)`: entmax's probabilities, or the canonical link's logs.
 
@@ -153,13 +113,14 @@ class FusedSquash(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, link: Tensor | None, options: Options) -> Tensor:
-        return _forward(ctx, SQUASH, (input, link), options)[0]
+        return forward(ctx, SQUASH, Operands(input, link=link), options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
-        return _backward(ctx, SQUASH, grad)
+        return backward(ctx, SQUASH, grad)
 
 
+@register(GEV)
 class FusedGEV(torch.autograd.Function):
     """`apply(input, target, weight, pos_weight, options)`: `GEVLoss`, whose errors it raises.
 
@@ -182,13 +143,14 @@ class FusedGEV(torch.autograd.Function):
         pos_weight: Tensor | None,
         options: Options,
     ) -> Tensor:
-        return _forward(ctx, GEV, (input, target, weight, pos_weight), options)[0]
+        return forward(ctx, GEV, Operands(input, target, weight, pos_weight=pos_weight), options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
-        return _backward(ctx, GEV, grad)
+        return backward(ctx, GEV, grad)
 
 
+@register(NOISY)
 class FusedNoisyLabel(torch.autograd.Function):
     """`apply(input, target, weight, sources, rates, options)`: the noisy-label loss.
 
@@ -196,21 +158,21 @@ class FusedNoisyLabel(torch.autograd.Function):
 
     Shape:
         input: logits (N, C).
-        target: integer labels (N).
+        target: integer labels (N). Or probabilities (N, C), whose two labels each have a line of
+            `sources` (N, 2, K) that starts with the label, and a line of `rates`.
         weight: class weights (C), or None.
         sources: integers (N, K), the classes that each row's label may come from. Any other number
             is an empty slot.
         rates: (N, K + 2), each one's chance of getting that label, then the floor f, then the share
-            λ of plain cross-entropy.
+            λ of plain cross-entropy. Three more columns give the a, β and q of `NoisyLabelLoss`.
         options: an `Options`, whose `loss` is "softmax".
         output: the loss, () or (N), and a private summary of the rows, which `NoisyLabelLoss`
             learns from.
 
     Raises:
-        ValueError: a shape does not fit, `rates` requires a gradient, or `options` has another loss
-            or smoothing.
-        TypeError: `target` or `sources` does not hold integers. The other errors are those of
-            `CrossEntropyLoss`.
+        ValueError: a shape does not fit, `rates` or `target` requires a gradient, or `options` has
+            another loss.
+        TypeError: `sources` does not hold integers. The other errors are `CrossEntropyLoss`'s.
 
     Example:
         >>> logits, label = torch.tensor([[20.0, 0.0, 0.0]]), torch.tensor([1])
@@ -229,54 +191,20 @@ class FusedNoisyLabel(torch.autograd.Function):
         rates: Tensor,
         options: Options,
     ) -> tuple[Tensor, Tensor]:
-        loss, saved = _forward(ctx, NOISY, (input, target, weight, sources, rates), options)
-        evidence = ctx.prepared[-1] if saved is None else saved
-        ctx.mark_non_differentiable(evidence)
-        ctx.set_materialize_grads(False)
-        return loss, evidence
+        operands = Operands(input, target, weight, sources=sources, rates=rates)
+        return forward(ctx, NOISY, operands, options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:  # type: ignore[override]
-        return (None,) * 6 if grad is None else _backward(ctx, NOISY, grad)
+        return backward(ctx, NOISY, grad)
 
 
-_FUNCTIONS: dict[str, Any] = {
-    "loss": FusedLoss,
-    "net": FusedNet,
-    "squash": FusedSquash,
-    "gev": FusedGEV,
-}
-# `Function.apply` without its Python part, which serves torch.func and shows in a small step.
-_EAGER_APPLY: dict[str, Any] = {
-    name: super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    for name, function in _FUNCTIONS.items()
-}
+@register(HEAD_LOSS)
+class _FusedHeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        return forward(ctx, HEAD_LOSS, HEAD_LOSS.named(arguments[:-1]), arguments[-1])
 
-
-def _apply(operation: Operation, operands: Operands, options: Options) -> Tensor:
-    """Run `operation` on the reference, as a custom op, or through its Function."""
-    input, how = operands[0], mode(operands)
-    if how is EAGER and not wants_reference(options.backend, input):
-        return _EAGER_APPLY[operation.name](*operands, options)
-    if wants_plain_torch(how, input, options):
-        operation.check(*operands, options)
-        return reference.evaluate(operation.name, operands, options)
-    if options.shard is not None:
-        return _FUNCTIONS[operation.name].apply(*operands, options)
-    differentiable = torch.is_grad_enabled() and any(
-        [getattr(t, "requires_grad", False) for t in operands]  # noqa: C419 (for torch.compile)
-    )
-    return library.run_forward(operation, operands, options, differentiable)[0]
-
-
-def _apply_noisy(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    """`_apply` for the noisy-label loss, which also gives its evidence."""
-    input, how = operands[0], mode(operands)
-    if wants_plain_torch(how, input, options):
-        NOISY.check(*operands, options)
-        call = NOISY.name, operands, options
-        return reference.evaluate(*call), reference.saved_by(*call)
-    if how is EAGER:
-        return FusedNoisyLabel.apply(*operands, options)
-    differentiable = torch.is_grad_enabled() and input.requires_grad
-    return library.run_forward(NOISY, operands, options, differentiable)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:  # type: ignore[override]
+        return backward(ctx, HEAD_LOSS, grad)

@@ -13,14 +13,14 @@ import torch
 import legendretron_fast as lf
 from legendretron_fast._benchmark import cases, markdown, measure
 from legendretron_fast._benchmark.cases import SHAPES, Problem
-from legendretron_fast.reference.noise_table import CLAIM, UNIT
+from legendretron_fast.reference.noise_table import SEEN, UNIT
 
 
 def full(classes: int) -> lf.NoisyLabelLoss:
     criterion = lf.NoisyLabelLoss(classes)
     state = criterion.state_dict()
     state["rivals"].random_(classes)
-    state["counts"][:, :CLAIM].random_(UNIT, 10 * UNIT)
+    state["counts"][:, :SEEN].random_(UNIT, 10 * UNIT)
     criterion.load_state_dict(state)
     return criterion
 

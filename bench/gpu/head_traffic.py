@@ -19,13 +19,15 @@ from typing import Any
 from unittest import mock
 
 import torch
+from legendretron_fast._ops.backends import load_triton
+from legendretron_fast._ops.head import loss as head_loss
+from legendretron_fast._ops.head import products
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import legendretron_fast as lf
 from legendretron_fast._core import torch_state
-from legendretron_fast._head import products, sweep
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import softgpu
@@ -103,19 +105,25 @@ class Ledger(TorchDispatchMode):
 @contextmanager
 def _counting(ledger: Ledger, sums: set[int]) -> Iterator[None]:
     """Adds the loss's traffic to `ledger`, and notes which arrays are the gradients' sums."""
-    chunk_loss, spread = sweep._chunk_loss, sweep.spread
+    row_plan, head_plan = load_triton().plans.RowPlan, head_loss.HeadLossPlan
 
-    def counted_loss(operation: Any, operands: Any, *rest: Any) -> Any:
+    def counted(method: Any, place: int) -> Any:
         # Forward reads the logits twice. Backward reads them, and writes their gradient.
-        ledger.traffic += (4 if any(rest[-1]) else 2) * _bytes(_tensors(operands))
-        return chunk_loss(operation, operands, *rest)
+        def counting(*arguments: Any) -> Any:
+            ledger.traffic += 2 * _bytes(_tensors(arguments[place]))
+            return method(*arguments)
 
-    def noted(tensors: list[Tensor], needs: Any) -> Any:
-        sums.update(map(ledger.number, tensors))
-        return spread(tensors, needs)
+        return counting
+
+    def noted(*arguments: Any, sweep: Any = head_plan._each_chunk) -> Any:
+        outcome = sweep(*arguments)
+        sums.update(map(ledger.number, _tensors(outcome.gradients)))
+        return outcome
 
     with (
-        mock.patch.multiple(sweep, _chunk_loss=counted_loss, spread=noted),
+        mock.patch.object(row_plan, "forward", counted(row_plan.forward, 1)),
+        mock.patch.object(row_plan, "backward", counted(row_plan.backward, 3)),
+        mock.patch.object(head_plan, "_each_chunk", noted),
         mock.patch.object(products, "adds_in_float32", lambda *_: True),
         # A step that saw the ledger would go as one custom op, with its insides hidden.
         mock.patch.object(torch_state, "_dispatch_modes", lambda: 0),

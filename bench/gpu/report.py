@@ -28,7 +28,9 @@ from triton.backends.compiler import GPUTarget
 from legendretron_fast._benchmark import markdown
 from legendretron_fast._core.net_layout import scalar_count
 from legendretron_fast._ops.backends import load_triton
-from legendretron_fast._options import TRAITS, Options, accumulator
+from legendretron_fast._ops.operations import GEV, NOISY, OPERATIONS
+from legendretron_fast._options import PEAKS, TRAITS, Operands, Options, accumulator
+from legendretron_fast.reference.noise_table import RATES, SLOTS
 
 kernels: Any = load_triton()
 
@@ -54,11 +56,12 @@ _NET = (2, 2, 4)
 _CANONICAL = Options("canonical", pinned=True)
 _EXTRAS: dict[str, Any] = {"reduction": "none", "label_smoothing": 0.1, "softcap": 30.0}
 CASES = {
-    "legendretron": Case(options=Options(learn_scale=False), net=_NET),
+    "legendretron": Case(options=Options(), net=_NET),
     "cross_entropy": Case(),
-    "softmax+": Case(options=Options("softmax+"), net=_NET),
+    "noisy_label": Case("noisy"),
+    "softmax+": Case(options=Options("softmax+", learn_scale=True), net=_NET),
     "canonical": Case(options=_CANONICAL),
-    "net_canonical": Case(options=_CANONICAL._replace(learn_scale=False), net=_NET),
+    "net_canonical": Case(options=_CANONICAL, net=_NET),
     "entmax": Case(options=Options("entmax")),
     "sparsemax": Case(options=Options("entmax", alpha=2.0)),
     **{
@@ -67,18 +70,19 @@ CASES = {
         if not traits.probabilistic
     },
     "gev": Case("gev", Options(xi=0.5)),
-    "net_map": Case("net", net=_NET),
+    "net_map": Case("net", Options(learn_scale=True), _NET),
     "canonical_map": Case("squash", _CANONICAL),
     "entmax_map": Case("squash", Options("entmax", alpha=1.0)),
-    "legendretron_options": Case(options=Options(**_EXTRAS), net=_NET, soft=True),
+    "legendretron_options": Case(options=Options(learn_scale=True, **_EXTRAS), net=_NET, soft=True),
     "canonical_options": Case(
         options=_CANONICAL._replace(objective="fenchel_young", **_EXTRAS), soft=True
     ),
     "entmax_options": Case(options=Options("entmax", alpha=1.25, **_EXTRAS), soft=True),
+    "noisy_label_options": Case("noisy", Options(**_EXTRAS), soft=True),
     "gev_options": Case("gev", Options(reduction="none"), soft=True),
-    "units_32": Case(net=(2, 4, 4)),
-    "units_64": Case(net=(4, 4, 4)),
-    "units_128": Case(net=(4, 8, 4)),
+    "units_32": Case(options=Options(learn_scale=True), net=(2, 4, 4)),
+    "units_64": Case(options=Options(learn_scale=True), net=(4, 4, 4)),
+    "units_128": Case(options=Options(learn_scale=True), net=(4, 8, 4)),
 }
 
 
@@ -98,20 +102,18 @@ def run_step(case: Case, n: int, classes: int, dtype: torch.dtype) -> torch.Tens
     link = wide(2, 2) if options.loss == "canonical" else None
     weight = wide(classes) if case.soft else None
     target = wide(n, classes).to(dtype) if case.soft else wide(n).long()
-    operands, needs = {
-        "loss": ((x, target, weight, rows, scalars, link), (1, case.soft, 0, 1, 1, 1)),
-        "net": ((x, rows, scalars), (1, 1, 1)),
-        "squash": ((x, link), (1, 1)),
-        "gev": ((x, torch.empty_like(x), weight, weight), (1, case.soft, 0, 0)),
-    }[case.operation]
-    needs = [bool(need) and t is not None for need, t in zip(needs, operands, strict=True)]
-    plan = kernels.plan(case.operation, operands, options)
-    if plan.early:
-        result, prepared = plan.forward_early(operands)
-        plan.backward_early(torch.empty_like(result), prepared, operands, needs)
-    else:
-        result, saved = plan.forward(operands, True)
-        plan.backward(torch.empty_like(result), saved, operands, needs)
+    operation, given = OPERATIONS[case.operation], Operands(x, target, weight, rows, scalars, link)
+    if operation is GEV:
+        given = Operands(x, torch.empty_like(x), weight, pos_weight=weight)
+    if operation is NOISY:
+        lines = (n, PEAKS) if case.soft else (n,)
+        given = given._replace(sources=wide(*lines, SLOTS).long(), rates=wide(*lines, RATES))
+    operands = operation.named(operation.pick(given))
+    wanted = ["input", "rows", "scalars", "link"] + ["target"] * (case.soft and operation is not NOISY)
+    needs = frozenset(name for name in wanted if getattr(operands, name) is not None)
+    plan = kernels.plan(operation, operands, options, needs)
+    result, saved, early = plan.forward(operands, 1.0)
+    plan.backward(torch.empty_like(result), saved, operands, early)
     return x
 
 

@@ -83,7 +83,7 @@ class Canonical final : public RowLoss {
     for (int j = 0; j < rescan_sums; ++j) sums[j] += sum_lanes(totals[j]);
   }
 
-  Real finish(RowState& state, const Real* sums) const override {
+  Real finish(RowState& state, const Real* sums, Index) const override {
     Real plain[kFirstTermSum + 2 * kMaxTerms] = {};
     if (!sums) sums = label_sums(state, plain);
     Head& h = head(state);
@@ -137,7 +137,7 @@ class Canonical final : public RowLoss {
   Real with_gradient(RowState& state, const Span& span, Real scale, Real* room) const override {
     scan_terms(state, span, [room](Index at, Vec e) { store(room + at, e); });
     solve(state);
-    const Real loss = finish(state, nullptr);
+    const Real loss = finish(state, nullptr, span.row);
     const Head& h = head(state);
     Real factor[kMaxTerms], *const z = span.z;
     for (int k = 0; k < terms_; ++k) factor[k] = scale * term(state, k).factor;

@@ -25,7 +25,7 @@ class Entmax : public RowLoss {
   }
 
   // ⟨z, p⟩ + H(p) − z_k = base − t_k.
-  Real finish(RowState& state, const Real*) const override {
+  Real finish(RowState& state, const Real*, Index) const override {
     const State& s = static_cast<State&>(state);
     if (!spread_) return s.mass * ((s.base + s.tau) + (s.top - s.own));
     return s.mass * (s.base + s.tau) + s.gap + s.negentropy / alpha_;
@@ -214,7 +214,7 @@ class EntmaxMap final : public Entmax {
     sums[1] += sum_lanes(total);
   }
 
-  Real finish(RowState& state, const Real* sums) const override {
+  Real finish(RowState& state, const Real* sums, Index) const override {
     return state.mass = sums[0] / sums[1];
   }
 

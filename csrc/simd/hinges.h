@@ -41,7 +41,7 @@ class Hinge final : public RowLoss {
     if (kind_ == Loss::kCrammerSinger && s.active > 0) keep_worst(s, span);
   }
 
-  Real finish(RowState& state, const Real*) const override {
+  Real finish(RowState& state, const Real*, Index) const override {
     return state.mass * (state.own == -kInf ? kInf : static_cast<State&>(state).loss);
   }
 
@@ -73,7 +73,7 @@ class Hinge final : public RowLoss {
   Real with_gradient(RowState& state, const Span& span, Real scale, Real*) const override {
     scan(state, span);
     gradient(state, span, scale, span.z);
-    return finish(state, nullptr);
+    return finish(state, nullptr, span.row);
   }
 
  private:

@@ -1,7 +1,7 @@
 // A loss through the net, with all its gradients, in one pass over the logits.
 //
 // A few rows at a time go from x to dx without leaving the cache, in six products. It takes plain
-// labels and a mean or a sum, and the upstream gradient is 1. Each thread works alone on its own
+// labels and a mean or a sum, and is told the upstream gradient. Each thread works alone on its own
 // rows, and the parameters' gradients are added at the end.
 #pragma once
 

@@ -1,5 +1,5 @@
-// The steps of legendretron_fast/reference/noise_table.py. Each takes a few numbers for each row or
-// class, which is little beside the logits, so only the look-up is worth threads.
+// The steps of legendretron_fast/reference/noise_table.py. Each takes a few numbers for each row,
+// which is little beside the logits, so only the look-up is worth threads.
 #include "noise.h"
 #include "runtime.h"
 #include "simd/convert.h"
@@ -14,8 +14,10 @@ constexpr Real kPart = Real(1) / kUnit;
 // One label's line of the table.
 struct Line {
   Line(const Noise& noise, Index label)
-      : counts(noise.counts + label * kColumns),
+      : counts(noise.counts + label * (kSeen + 1)),
+        pending(noise.pending + label * (kClaim + 1)),
         rivals(noise.rivals + label * (kSlots - 1)),
+        label(label),
         classes(noise.classes) {}
 
   // The class in a rival's slot, or −1.
@@ -25,26 +27,41 @@ struct Line {
   }
   Index cap() const { return (counts[0] + kPriorOwn * kUnit) / 5 * 4; }
 
-  Index* const counts;
+  template <int kSign>
+  void add_to(Index* totals) const {
+    const Index most = cap();
+    Index all = counts[0] + counts[kStray];
+    totals[label] += kSign * counts[0];
+    for (int k = 1; k < kSlots; ++k) {
+      all += counts[k];
+      if (const Index rival = source(k); rival >= 0) totals[rival] += kSign * least(counts[k], most);
+    }
+    const Index sums[kSums] = {counts[kStray], all, counts[0], counts[kSeen]};
+    for (int k = 0; k < kSums; ++k) totals[classes + k] += kSign * sums[k];
+  }
+
+  Index *const counts, *const pending;
   std::int32_t* const rivals;
-  const Index classes;
+  const Index label, classes;
 };
 
 bool is_class(const Noise& noise, Index label) { return label >= 0 && label < noise.classes; }
 
 void look_up_row(const Noise& noise, Index row, Real uniform) {
-  const Index label = is_class(noise, noise.labels[row]) ? noise.labels[row] : 0;
-  const Line line(noise, label);
+  const bool known = is_class(noise, noise.labels[row]);
+  const Line line(noise, known ? noise.labels[row] : 0);
   Index* const sources = noise.sources + row * kSlots;
-  Real* const rates = reals(noise.rates) + row * (kSlots + 2);
+  Real* const rates = reals(noise.rates) + row * kRates;
   const Index cap = line.cap();
   const Real own = line.counts[0] * kPart;
-  Real shares[kSlots] = {own + kPriorOwn}, sizes[kSlots] = {Real(noise.totals[label])}, squares = 0;
-  sources[0] = label;
+  Real shares[kSlots] = {own + kPriorOwn}, sizes[kSlots] = {Real(noise.totals[line.label])};
+  Real squares = 0;
+  sources[0] = known ? line.label : -1;
   for (int k = 1; k < kSlots; ++k) {
-    const Index source = sources[k] = line.source(k);
+    const Index source = line.source(k);
     const Real count = line.counts[k] * kPart;
     squares += count * count;
+    sources[k] = known ? source : -1;
     shares[k] = source < 0 ? 0 : least(line.counts[k], cap) * kPart;
     sizes[k] = noise.totals[source < 0 ? 0 : source];
   }
@@ -54,55 +71,85 @@ void look_up_row(const Noise& noise, Index row, Real uniform) {
   }
   rates[kSlots] = uniform / noise.classes;
   rates[kSlots + 1] = max(1 - Real(kCap) * (own + Real(kDoubt)) / Real(__builtin_sqrt(squares)), 0);
+  rates[kSlots + 2] = 1;
+  rates[kSlots + 3] = rates[kSlots + 4] = 0;
 }
 
-void look_up(const Noise& noise, int threads) {
+void look_up(const Noise& noise) {
   const Real classes = noise.classes, stray = noise.totals[noise.classes] * kPart;
   const Real total = noise.totals[noise.classes + 1] * kPart;
   const Real uniform =
       (stray + kPriorStray * classes) / (total + (kPriorOwn + kPriorStray) * classes);
-  const int parts = noise.rows < 256 ? 1 : threads;
-  parallel(parts, threads, [&](int part) {
+  const int parts = noise.rows < 256 ? 1 : noise.threads;
+  parallel(parts, noise.threads, [&](int part) {
     const Range rows = piece(noise.rows, 1, part, parts);
     for (Index row = rows.begin; row < rows.end; ++row) look_up_row(noise, row, uniform);
   });
 }
 
-// Returns whether the row counts.
-bool tally_row(const Noise& noise, Index row) {
-  const Index label = noise.labels[row], *const sources = noise.sources + row * kSlots;
-  const Real* const rates = reals(noise.rates) + row * (kSlots + 2);
-  const Real* const fields = reals(noise.evidence) + row * (kEvidenceFields + kSlots);
-  const Real total = fields[1], sharp = fields[2], stray = rates[kSlots] * sharp;
-  if (!is_class(noise, label) || !(total >= 1)) return false;
+const Real* evidence_of(const Noise& noise, Index row) {
+  return reals(noise.evidence) + row * (kEvidenceFields + kSlots);
+}
+
+// The size of a row's upstream gradient, or 0 if the row is ignored or holds NaN.
+float upstream_of(const Noise& noise, Index row) {
+  const bool live = is_class(noise, noise.sources[row * kSlots]) && evidence_of(noise, row)[0] >= 1;
+  return live ? __builtin_fabsf(load_one(noise.upstream, row)) : 0;
+}
+
+void tally_row(const Noise& noise, Index row, Real weight) {
+  const Index* const sources = noise.sources + row * kSlots;
+  const Real *const rates = reals(noise.rates) + row * kRates, *const fields = evidence_of(noise, row);
+  const Real total = fields[0], sharp = fields[2], stray = rates[kSlots] * sharp;
   Real parts[kSlots];
   Vec sum = {};
   for (int k = 0; k < kSlots; k += kLanes) {
     store(parts + k, load(rates + k) * exp(4 * load(fields + kEvidenceFields + k)));
     sum += load(parts + k);
   }
-  const Real scale = kUnit / (total * total * (sum_lanes(sum) + stray));
-  const Line line(noise, label);
+  const Real scale = kUnit * weight / (total * total * (sum_lanes(sum) + stray));
+  const Line line(noise, sources[0]);
   const Index best = fields[3];
-  bool held = label == best;
-  line.counts[0] += Index(parts[0] * scale);
+  bool held = line.label == best;
+  line.pending[0] += Index(parts[0] * scale);
   for (int k = 1; k < kSlots; ++k) {
     held |= sources[k] == best;
-    line.counts[k] += sources[k] == line.rivals[k - 1] ? Index(parts[k] * scale) : 0;
+    line.pending[k] += sources[k] == line.rivals[k - 1] ? Index(parts[k] * scale) : 0;
   }
-  line.counts[kStray] += Index(stray * scale);
+  line.pending[kStray] += Index(stray * scale);
+  line.pending[kSeen] += Index(kUnit * weight);
   const Index claim = held ? 0 : Index(stray * scale / sharp);
-  if (claim > 0 && claim * kUnit + best > line.counts[kClaim]) {
-    line.counts[kClaim] = claim * kUnit + best;
+  if (claim > 0 && claim * kUnit + best > line.pending[kClaim]) {
+    line.pending[kClaim] = claim * kUnit + best;
   }
-  return true;
 }
 
-void grant_claim(const Line& line, Index label) {
-  const Index claim = line.counts[kClaim] / kUnit, claimant = line.counts[kClaim] % kUnit;
-  line.counts[kClaim] = 0;
+void tally(const Noise& noise) {
+  float largest = 0;
+  double sum = 0;
+  for (Index row = 0; row < noise.rows; ++row) {
+    const float size = upstream_of(noise, row);
+    largest = size > largest ? size : largest;
+    sum += size;
+  }
+  const float own[2] = {largest, float(sum)};
+  if (!(largest > 0 && own[1] - own[1] == 0)) return;
+  float share = 0;
+  for (int kind = 0; kind < 2; ++kind) {
+    float *const recent = noise.recent + kind * kRecent, usual = own[kind];
+    for (int k = kRecent - 1; k > 0; --k) usual = max(usual, recent[k] = recent[k - 1]);
+    share = max(share, (recent[0] = own[kind]) / usual);
+  }
+  for (Index row = 0; row < noise.rows; ++row) {
+    Real weight = upstream_of(noise, row) / largest * share;
+    if (noise.dominance) weight *= reals(noise.dominance)[row];
+    if (weight > 0) tally_row(noise, row, weight);
+  }
+}
+
+void grant_claim(const Line& line, Index claim, Index claimant) {
   int weakest = 1;
-  bool held = claimant == label;
+  bool held = claimant == line.label;
   for (int k = 1; k < kSlots; ++k) {
     held |= line.source(k) == claimant;
     if (line.counts[k] < line.counts[weakest]) weakest = k;
@@ -113,44 +160,38 @@ void grant_claim(const Line& line, Index label) {
   line.rivals[weakest - 1] = claimant;
 }
 
-// count · fade / 2³², from products of 32-bit numbers, which every vector unit has.
-LF_INLINE Index faded(Index count, std::uint32_t fade) {
-  const std::uint32_t high = count >> 32, low = std::uint32_t(count) >> 1;
-  return std::uint64_t(high) * fade + (std::uint64_t(low) * fade >> 31);
+void settle_line(const Line& line, bool grows, Index* totals) {
+  constexpr Index kWindow = kMemory * kUnit;
+  const Index seen = line.counts[kSeen], rows = line.pending[kSeen];
+  const Index size = grows ? seen + rows : seen > kWindow ? seen : least(seen + rows, kWindow);
+  const double window = least(seen, kBatches * rows > kWindow ? kBatches * rows : kWindow);
+  const double gain = size / (window + rows);
+  const double keep = seen > 0 ? gain * window / seen : 1;
+  line.add_to<-1>(totals);
+  for (int k = 0; k < kSeen; ++k) line.counts[k] = line.counts[k] * keep + line.pending[k] * gain;
+  line.counts[kSeen] = size;
+  if (const Index packed = line.pending[kClaim]) {
+    grant_claim(line, Index(packed / kUnit * gain), packed % kUnit);
+  }
+  line.add_to<1>(totals);
+  for (int k = 0; k <= kClaim; ++k) line.pending[k] = 0;
 }
 
 void settle(const Noise& noise) {
-  const Index classes = noise.classes, rows = *noise.counted;
-  const std::uint32_t fade = (rows << 32) / (rows + kMemory * classes);
-  Index* const totals = noise.totals;
-  for (Index i = 0; i < classes; ++i) totals[i] = 0;
-  Index stray = 0, total = 0;
-  for (Index label = 0; label < classes; ++label) {
-    const Line line(noise, label);
-    if (line.counts[kClaim] != 0) grant_claim(line, label);
-    for (int k = 0; k < kSlots; ++k) total += line.counts[k] -= faded(line.counts[k], fade);
-    stray += line.counts[kStray] -= faded(line.counts[kStray], fade);
-    totals[label] += line.counts[0];
-    const Index cap = line.cap();
-    for (int k = 1; k < kSlots; ++k) {
-      if (const Index source = line.source(k); source >= 0) {
-        totals[source] += least(line.counts[k], cap);
-      }
-    }
+  const bool grows = noise.totals[noise.classes + kSums - 1] < kFull;
+  for (Index row = 0; row < noise.rows; ++row) {
+    const Index label = noise.sources[row * noise.slots];
+    if (!is_class(noise, label)) continue;
+    if (const Line line(noise, label); line.pending[kSeen] > 0) settle_line(line, grows, noise.totals);
   }
-  totals[classes] = stray;
-  totals[classes + 1] = total + stray;
 }
 
 }  // namespace
 
-void run_noise_table(NoiseStep step, const Call& call, const Noise& noise) {
-  if (step == NoiseStep::kLookUp) return look_up(noise, call.threads);
+void run_noise_table(NoiseStep step, const Noise& noise) {
+  if (step == NoiseStep::kLookUp) return look_up(noise);
   if (step == NoiseStep::kSettle) return settle(noise);
-  parallel(1, 1, [&](int) {  // for its flush of subnormal numbers
-    *noise.counted = 0;
-    for (Index row = 0; row < noise.rows; ++row) *noise.counted += tally_row(noise, row);
-  });
+  parallel(1, 1, [&](int) { tally(noise); });  // for its flush of subnormal numbers
 }
 
 }  // namespace lf::LF_TARGET

@@ -1,9 +1,10 @@
 // A loss without a net, and its gradients, in one pass: each row goes from x to dx while it is in
-// the cache, and the threads meet once. It takes plain labels and a mean or a sum, and the upstream
-// gradient is 1.
+// the cache, and the threads meet once. It takes plain labels and a mean or a sum, and is told the
+// upstream gradient.
 #pragma once
 
 #include "simd/canonical.h"
+#include "simd/named.h"
 #include "simd/targets.h"
 
 namespace lf::LF_TARGET {
@@ -14,9 +15,10 @@ class WholeRowLoss {
   WholeRowLoss(const Call& call, const Targets& targets, const RowLoss& loss)
       : targets_(targets),
         loss_(loss),
+        named_(call),
         classes_(call.input.cols + call.plus),
         width_(saved_layout(call).state),
-        scale_(1 / Real(targets.divisor)),
+        scale_(Real(call.upstream) / Real(targets.divisor)),
         has_link_(call.d_link),
         fields_(width_, Fill::kNothing),
         room_(loss.room_spans * round_up(classes_, kLanes), Fill::kNothing) {}
@@ -27,7 +29,9 @@ class WholeRowLoss {
     zero(fields_, width_);
     RowState& state = *reinterpret_cast<RowState*>(&fields_[0]);
     state = {kLowest, z[span.label], targets_.label_weight(row)};
+    named_.gather(span, state);
     const Real loss = loss_.with_gradient(state, span, scale_, room_);
+    named_.add_gradient(state, span, scale_, z);
     if (has_link_) static_cast<const Canonical&>(loss_).add_link_gradient(state, scale_, d_link);
     return loss;
   }
@@ -37,6 +41,7 @@ class WholeRowLoss {
  private:
   const Targets& targets_;
   const RowLoss& loss_;
+  const Named named_;
   const Index classes_, width_;
   const Real scale_;
   const bool has_link_;

@@ -4,6 +4,7 @@
 // part keeps a state of its own, and the parts are merged in a fixed order.
 #pragma once
 
+#include "simd/named.h"
 #include "simd/net_backward.h"
 #include "simd/softmax.h"
 #include "simd/targets.h"
@@ -21,6 +22,7 @@ class Pipeline {
         net_(net),
         loss_(loss),
         targets_(targets),
+        named_(call_),
         states_(states),
         width_(saved.layout.state),
         units_(saved.layout.units),
@@ -66,9 +68,10 @@ class Pipeline {
       });
       batch_.add_up(sums, count);
     }
-    batch_.each_row(call_.link ? 60 : 30, [&](Index row) {
+    batch_.each_row(call_.link || call_.named ? 60 : 30, [&](Index row) {
       if (!targets_.spread) state(row).mass = targets_.label_weight(row);
-      losses[row] = loss_.finish(state(row), count > 0 ? sums + row * count : nullptr);
+      const Real* const own = count > 0 ? sums + row * count : nullptr;
+      losses[row] = loss_.finish(state(row), own, batch_.source(row));
       if (attends_) finish_pull(row);
     });
   }
@@ -90,7 +93,9 @@ class Pipeline {
     } else if (call_.d_input) {
       batch_.each_task([&](const Task& task) {
         each_span(task, [&](Index row, Index col, Index n, const Span& span, Real* out) {
-          loss_.gradient(state(row), span, targets_.scale(row), out);
+          const Real scale = targets_.scale(row);
+          loss_.gradient(state(row), span, scale, out);
+          named_.add_gradient(state(row), span, scale, out);
           store_gradient(batch_, row, col, n, span.z, out, n);
         });
       });
@@ -143,11 +148,13 @@ class Pipeline {
 
   void scan_span(RowState& part, const Span& span) const {
     if (span.label >= 0) part.own = span.z[span.label];
+    named_.gather(span, part);
     loss_.scan(part, span);
   }
 
   void merge(RowState& state, const RowState& part) const {
     state.own += part.own;
+    named_.merge(state, part);
     loss_.merge(state, part);
   }
 
@@ -227,7 +234,8 @@ class Pipeline {
       }
     };
     // dz waits in the place of dx, where that holds it exactly, and is not formed twice.
-    const bool keeps = !attends_ && call_.d_input && call_.d_input.dtype == kRealDtype;
+    const Matrix& dx = call_.d_input;
+    const bool keeps = !attends_ && dx && dx.dtype == kRealDtype && dx.data != call_.input.data;
     if (attends_) {
       batch_.all_reduce(pull, batch_.live * units_);
     } else {
@@ -259,6 +267,7 @@ class Pipeline {
   const Effective* const net_;
   const RowLoss& loss_;
   const Targets& targets_;
+  const Named named_;
   Real* const states_;
   const Index width_, units_;
   const bool has_fixed_class_, attends_;

@@ -2,6 +2,8 @@
 // in a few numbers of state.
 //
 //     scan each span → merge the parts → solve → (rescan each span) → finish → gradient
+//
+// It may also read some classes of the row by name: see named.h.
 #pragma once
 
 #include "simd/math.h"
@@ -15,10 +17,17 @@ inline bool is_spread(const Call& call) { return call.target || call.smoothing !
 constexpr Index kLongSpan = 8192 / sizeof(Real);
 
 struct Span {
-  Real* z;           // padded with −inf
-  const Real* mass;  // the target's mass on each class, padded with 0; null under a plain label
+  Real* z;     // padded with −inf
+  Real* mass;  // the target's mass on each class, padded with 0; null under a plain label
   Index padded;
   Index label;  // the plain label's position in the span, or −1
+  Index row, first, size;  // the tensors' row, and the span's classes over all shards
+
+  // A class's position in the span, or −1.
+  Index find(Index number) const {
+    const std::uint64_t at = std::uint64_t(number) - std::uint64_t(first);
+    return at < std::uint64_t(size) ? Index(at) : -1;
+  }
 };
 
 // The first fields of every loss's state.
@@ -32,7 +41,7 @@ class RowLoss {
  public:
   virtual ~RowLoss() = default;
 
-  // Takes in a span, and may overwrite its z. State starts as zeros, with `top` the lowest Real.
+  // Takes in a span, and may overwrite it. State starts as zeros, with `top` the lowest Real.
   virtual void scan(RowState& state, const Span& span) const = 0;
   // Takes in another part of the row, apart from `own`.
   virtual void merge(RowState&, const RowState&) const {}
@@ -40,8 +49,8 @@ class RowLoss {
   virtual void solve(RowState&) const {}
   // Under a spread target, adds `rescan_sums` sums that need the normaliser.
   virtual void rescan(const RowState&, const Span&, Real*) const {}
-  // Returns the loss. `sums` are the rescan's, or null.
-  virtual Real finish(RowState& state, const Real* sums) const = 0;
+  // Returns the loss of this row of the tensors. `sums` are the rescan's, or null.
+  virtual Real finish(RowState& state, const Real* sums, Index row) const = 0;
   // Writes scale · ∂loss/∂z, which is 0 in the padding. `out` may be the span's z.
   virtual void gradient(const RowState& state, const Span& span, Real scale, Real* out) const = 0;
   // Writes ∂loss/∂mass.
@@ -53,9 +62,11 @@ class RowLoss {
   // scale · ∂loss/∂z in the span's z. `room` holds `room_spans` spans.
   virtual Real with_gradient(RowState& state, const Span& span, Real scale, Real* room) const {
     copy(span.z, span.padded, room);
-    scan(state, {room, nullptr, span.padded, span.label});
+    Span spare = span;
+    spare.z = room;
+    scan(state, spare);
     solve(state);
-    const Real loss = finish(state, nullptr);
+    const Real loss = finish(state, nullptr, span.row);
     gradient(state, span, scale, span.z);
     return loss;
   }

@@ -3,6 +3,7 @@
 #include "simd/entmax.h"
 #include "simd/hinges.h"
 #include "simd/net_one_pass.h"
+#include "simd/noisy.h"
 #include "simd/one_pass.h"
 #include "simd/pipeline.h"
 
@@ -14,6 +15,8 @@ void with_loss(const Call& call, bool as_map, const Body& body) {
   switch (call.loss) {  // no default, so that the compiler names a loss that is left out
     case Loss::kSoftmax:
       return body(Softmax(call));
+    case Loss::kNoisy:
+      return body(Noisy(call));
     case Loss::kCanonical:
       return body(Canonical(call));
     case Loss::kEntmax:
@@ -123,6 +126,7 @@ void net_backward(const Batch& batch, const Saved& saved, const Effective& net) 
 
 void run_rows(Operation operation, const Call& call) {
   const Batch batch(call);
+  if (!call.grad) batch.clear_ignored(call.evidence);
   if (operation == Operation::kLossWithGradients) return loss_with_gradients(batch);
   const Saved saved(call);
   if (!call.grad) {

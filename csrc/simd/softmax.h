@@ -57,7 +57,7 @@ class Softmax final : public RowLoss {
     s.mass += other.mass;
   }
 
-  Real finish(RowState& state, const Real*) const override {
+  Real finish(RowState& state, const Real*, Index) const override {
     State& s = static_cast<State&>(state);
     s.log_sum = log(s.sum);
     const Real normaliser = s.top + s.log_sum;
@@ -80,7 +80,7 @@ class Softmax final : public RowLoss {
   // The scan leaves its exponentials in z.
   Real with_gradient(RowState& state, const Span& span, Real scale, Real*) const override {
     scan(state, span);
-    const Real loss = finish(state, nullptr);
+    const Real loss = finish(state, nullptr, span.row);
     const State& s = static_cast<const State&>(state);
     Real *const z = span.z, factor = scale * s.factor;
     for (Index i = 0, padded = span.padded; i < padded; i += kLanes) {

@@ -30,11 +30,14 @@ class Targets {
 
   // The n classes from local column `col` of a live row. `mass` is room for a padded span.
   LF_INLINE Span span(Index row, Index col, Index n, Real* z, Real* mass) const {
-    Index at = call_.labels ? label(row) - call_.shard.offset - col : -1;
-    at = std::uint64_t(at) < std::uint64_t(n) ? at : -1;
-    if (!spread) return {z, nullptr, round_up(n, kLanes), at};
-    load_mass(row, col, n, at, mass);
-    return {z, mass, round_up(n, kLanes), -1};
+    Span span{z, nullptr, round_up(n, kLanes), -1, batch_.source(row), call_.shard.offset + col, n};
+    const Index at = call_.labels ? span.find(label(row)) : -1;
+    if (spread) {
+      load_mass(row, col, n, at, span.mass = mass);
+    } else {
+      span.label = at;
+    }
+    return span;
   }
 
   // Writes the probability target's gradient, from ∂loss/∂mass in `values`.

@@ -14,6 +14,8 @@ map or a prediction:
     class_loss(call, state, tile, mass, C)
     value(call, state, tile, C)
 
+A loss may read some classes of a row by name, and correct their gradients: see `named.py`.
+
 Two rules keep the compiled kernels right. The interpreter shows a breach of neither.
 
 - In a loop, add up or maximise what was loaded lane by lane, and reduce after the loop. Triton's
@@ -27,8 +29,9 @@ from typing import Any, NamedTuple
 
 from legendretron_fast._options import Options
 
+from ..config import Named
 from ..records import add_parts
-from . import best, canonical, entmax, hinge, identity, softmax
+from . import best, canonical, entmax, hinge, identity, noisy, softmax
 
 _MOST_PULL_LANES = 64  # of the canonical link's one vector for each term, for the registers' sake
 
@@ -44,7 +47,7 @@ class Stage(NamedTuple):
     rounds: int = 0
 
 
-class Plug(NamedTuple):
+class RowLoss(NamedTuple):
     stages: tuple[Stage, ...]
     gradient: Any
     class_loss: Any = None
@@ -56,16 +59,24 @@ class Plug(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What decides a plug beside the options."""
+    """What decides a `RowLoss` beside the options."""
 
     dense: bool
     lanes: int  # of the net, if its gradient is wanted
     terms: int
+    named: Named | None = None
 
 
-def _softmax(options: Options, form: Form) -> Plug:
+def _softmax(options: Options, form: Form) -> RowLoss:
     stage = Stage(softmax.sweep, softmax.merge, softmax.close, 4, 2 * bool(form.lanes), True)
-    return Plug((stage,), softmax.gradient, softmax.class_loss, dense=form.dense)
+    return RowLoss((stage,), softmax.gradient, softmax.class_loss, dense=form.dense)
+
+
+def _noisy(options: Options, form: Form) -> RowLoss:
+    assert form.named is not None
+    fields = noisy.SUMS + (2 + 2 * form.named.lines if form.dense else 1)
+    stage = Stage(noisy.sweep, noisy.merge, noisy.close, fields, 1)
+    return RowLoss((stage,), noisy.gradient, dense=form.dense)
 
 
 def _moments(close: Any, terms: int, vectors: int = 0) -> Stage:
@@ -76,13 +87,13 @@ def _mass(terms: int, vectors: int = 0) -> Stage:
     return Stage(canonical.sweep_mass, add_parts, canonical.close_mass, 2 + 2 * terms, vectors)
 
 
-def _canonical(options: Options, form: Form) -> Plug:
+def _canonical(options: Options, form: Form) -> RowLoss:
     terms, net = form.terms, bool(form.lanes)
     dense = form.dense or terms * form.lanes > _MOST_PULL_LANES
     stages: tuple[Stage, ...] = (_moments(canonical.close_label, terms, (terms + 1) * net),)
     if dense:
         stages = _moments(canonical.close_root, terms), _mass(terms, 2 * net)
-    return Plug(
+    return RowLoss(
         stages,
         canonical.gradient,
         canonical.class_loss,
@@ -92,21 +103,21 @@ def _canonical(options: Options, form: Form) -> Plug:
     )
 
 
-def _canonical_map(options: Options, terms: int) -> Plug:
+def _canonical_map(options: Options, terms: int) -> RowLoss:
     # log p is minus the likelihood loss of each class, so that loss's gradient serves.
     stages = (_moments(canonical.close_root, terms),)
     gradient, value = canonical.gradient, canonical.value
-    return Plug(stages, gradient, None, value, _mass(terms), "likelihood", True)
+    return RowLoss(stages, gradient, None, value, _mass(terms), "likelihood", True)
 
 
 # One round for the maximum, and six of Newton's steps, which settle most rows.
 _THRESHOLD = Stage(entmax.sweep, entmax.merge, entmax.close, 7, rounds=7)
 
 
-def _entmax(options: Options, form: Form) -> Plug:
+def _entmax(options: Options, form: Form) -> RowLoss:
     mass = Stage(entmax.sweep_mass, add_parts, entmax.close_mass, 2)
     variant = {1.0: "exp", 1.5: "square", 2.0: "linear"}.get(options.alpha, "power")
-    return Plug(
+    return RowLoss(
         (_THRESHOLD, mass) if form.dense else (_THRESHOLD,),
         entmax.gradient,
         entmax.class_loss,
@@ -116,18 +127,18 @@ def _entmax(options: Options, form: Form) -> Plug:
     )
 
 
-def _entmax_map(options: Options, terms: int) -> Plug:
+def _entmax_map(options: Options, terms: int) -> RowLoss:
     pullback = Stage(entmax.sweep_map, add_parts, entmax.close_map, 2)
     return _entmax(options, Form(False, 0, 0))._replace(
         gradient=entmax.map_gradient, value=entmax.value, pullback=pullback, dense=True
     )
 
 
-def _hinge(options: Options, form: Form) -> Plug:
+def _hinge(options: Options, form: Form) -> RowLoss:
     stages: tuple[Stage, ...] = (Stage(hinge.sweep, hinge.merge, hinge.close, 4, folds=True),)
     if options.loss == "lee_lin_wahba":
         stages = Stage(hinge.sweep_mean, hinge.merge_mean, hinge.close_mean, 3), *stages
-    return Plug(stages, hinge.gradient, variant=options.loss)
+    return RowLoss(stages, hinge.gradient, variant=options.loss)
 
 
 _LOSSES = {
@@ -141,28 +152,30 @@ _LOSSES = {
 }
 _SQUASHES = {"canonical": _canonical_map, "entmax": _entmax_map}
 _PULLBACK = Stage(identity.sweep, add_parts, identity.close, 0, 1)
-_NET = Plug((), identity.gradient, None, identity.value, _PULLBACK, dense=True)
+_NET = RowLoss((), identity.gradient, None, identity.value, _PULLBACK, dense=True)
 
 
 PREDICTIONS = ("prob", "log_prob", "predict")
 
 
-def _prediction(operation: str, options: Options, form: Form) -> Plug:
+def _prediction(operation: str, options: Options, form: Form) -> RowLoss:
     if operation == "predict":
-        return Plug((Stage(best.sweep, best.merge, best.close, 2),), None)
+        return RowLoss((Stage(best.sweep, best.merge, best.close, 2),), None)
     if not form.terms:
         value = softmax.prob if operation == "prob" else softmax.log_prob
-        return Plug(_softmax(options, form).stages, None, value=value)
+        return RowLoss(_softmax(options, form).stages, None, value=value)
     value = canonical.prob if operation == "prob" else canonical.value
     stage = _moments(canonical.close_root, form.terms)
-    return Plug((stage,), None, value=value, light=form.terms <= 4)
+    return RowLoss((stage,), None, value=value, light=form.terms <= 4)
 
 
-def choose(operation: str, options: Options, form: Form) -> Plug:
+def choose(operation: str, options: Options, form: Form) -> RowLoss:
     if operation in PREDICTIONS:
         return _prediction(operation, options, form)
     if operation == "net":
         return _NET
+    if operation == "noisy":
+        return _noisy(options, form)
     if options.loss not in (_LOSSES if operation == "loss" else _SQUASHES):
         raise ValueError(f"the Triton kernels have no {operation} {options.loss!r}")
     if operation == "loss":

@@ -7,7 +7,7 @@ from triton.language import tensor
 
 from legendretron_fast._options import MASKED
 
-from ..call import Call, Operands, Rows, Sizes, all_rows, record_at, unpack
+from ..call import Call, Rows, Sizes, Tensors, all_rows, record_at, unpack
 from ..numerics import widen
 from ..products import digits, joined, product, transposed
 from ..runtime import span
@@ -111,7 +111,7 @@ def project(
     and so yield their Gram matrix and their means. Program 0 builds the table.
     """
     NET: tl.constexpr = C.net
-    ops = Operands(x, None, None, rows, scalars, None, saved)
+    ops = Tensors(x, None, None, rows, scalars, None, None, None, saved)
     call = Call(ops, sizes, *unpack(saved, sizes, n, (0.0, 0.0, softcap, 0.0), C))
     OWN: tl.constexpr = NET.units + NET.blocks
     OWN_BLOCKS: tl.constexpr = (OWN + OWN_ROWS - 1) // OWN_ROWS

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from ..call import Call, Operands, Rows, Sizes, all_rows, record_at, stored_columns, unpack
+from ..call import Call, Rows, Sizes, Tensors, all_rows, record_at, stored_columns, unpack
 from ..numerics import add_up, fma, sigmoid, softplus
 from ..products import store_factor
 from ..records import Record, store_vector, vector
@@ -130,7 +130,7 @@ def small_forward(
     0 stores them for later launches. The other programs share the columns of A and b.
     """
     NET: tl.constexpr = C.net
-    ops = Operands(None, None, None, rows, None, None, saved)
+    ops = Tensors(None, None, None, rows, None, None, None, None, saved)
     call = Call(ops, sizes, *unpack(saved, sizes, n, (0.0, 0.0, 0.0, 0.0), C))
     stride = (n.to(tl.int64) + (NET.units + NET.blocks)) * NET.projection
     unit = tl.arange(0, NET.lanes)

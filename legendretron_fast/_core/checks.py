@@ -15,7 +15,9 @@ from .._options import (
     MAX_UNITS,
     MIN_XI,
     NET_LOSSES,
+    PEAKS,
     TRAITS,
+    Operands,
     Options,
     class_count,
     holds_fixed_class,
@@ -25,7 +27,7 @@ from .shapes import target_error
 from .torch_state import readable
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _SQUASHES = tuple(name for name, traits in TRAITS.items() if traits.squash)
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -156,26 +158,21 @@ def _check_link(input: Tensor, link: Tensor | None, options: Options) -> None:
         )
 
 
-def check_net(input: Tensor, rows: Tensor, scalars: Tensor, options: Options) -> None:
-    _check_input(input, options)
-    _check_net(input, rows, scalars, options)
+def check_net(operands: Operands, options: Options) -> None:
+    _check_input(operands.input, options)
+    _check_net(operands.input, operands.rows, operands.scalars, options)
 
 
-def check_squash(input: Tensor, link: Tensor | None, options: Options) -> None:
-    _check_input(input, options)
+def check_squash(operands: Operands, options: Options) -> None:
+    _check_input(operands.input, options)
     check_choice("loss", options.loss, _SQUASHES)
-    if link is not None or TRAITS[options.loss].link:
-        _check_link(input, link, options)
+    if operands.link is not None or TRAITS[options.loss].link:
+        _check_link(operands.input, operands.link, options)
 
 
-def check_prediction(
-    input: Tensor,
-    rows: Tensor | None,
-    scalars: Tensor | None,
-    link: Tensor | None,
-    allowed: Tensor | None,
-    options: Options,
-) -> None:
+def check_prediction(operands: Operands, options: Options) -> None:
+    input, rows, scalars = operands.input, operands.rows, operands.scalars
+    link, allowed = operands.link, operands.allowed
     n, logits = _check_input(input, options)
     if rows is not None or scalars is not None or link is None:
         _check_net(input, rows, scalars, options)
@@ -192,15 +189,9 @@ def check_prediction(
             raise _device_error("allowed", allowed, input)
 
 
-def check_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    rows: Tensor | None,
-    scalars: Tensor | None,
-    link: Tensor | None,
-    options: Options,
-) -> None:
+def check_loss(operands: Operands, options: Options) -> None:
+    input, target, weight = operands.input, operands.target, operands.weight
+    rows, scalars, link = operands.rows, operands.scalars, operands.link
     n, logits = _check_input(input, options)
     if rows is not None or scalars is not None:
         _check_net(input, rows, scalars, options)
@@ -208,7 +199,7 @@ def check_loss(
         _check_link(input, link, options)
     if not isinstance(target, Tensor):
         raise TypeError(f"target must be a tensor, got {type(target).__name__}")
-    if target.dtype not in _INTEGERS:
+    if target.dtype not in INTEGERS:
         _check_probabilities(input, target, options)
     elif target.shape != (n,):
         raise target_error(input, target, (n,))
@@ -239,66 +230,44 @@ def _check_probabilities(input: Tensor, target: Tensor, options: Options) -> Non
         )
 
 
-def check_noisy_options(options: Options) -> None:
-    traits = TRAITS[options.loss]
-    if traits.link or traits.fixed_class or not traits.normalised:
-        raise ValueError(f"the noisy-label loss goes with loss 'softmax', got {options.loss!r}")
-    if options.label_smoothing:
-        raise ValueError(
-            f"label_smoothing must be 0 for the noisy-label loss, got {options.label_smoothing}: "
-            "it would make labels wrong on purpose, and the table would learn to undo that"
-        )
-    if options.shard is not None:
-        raise ValueError(
-            "the noisy-label loss cannot be sharded: a label's sources lie on any rank"
-        )
-
-
-def check_hard_labels(target: Tensor) -> None:
-    if not isinstance(target, Tensor):
-        raise TypeError(f"target must be a tensor, got {type(target).__name__}")
-    if target.dtype not in _INTEGERS:
-        raise TypeError(
-            f"the noisy-label loss takes integer labels, got a target of {target.dtype}: it looks "
-            "up the classes that one given label may come from. For mixup, take it once for each "
-            "of the two labels"
-        )
-
-
-def check_slots(input: Tensor, sources: Tensor, rates: Tensor, rows: int, further: int) -> None:
-    """`sources` has these many rows, and `rates` has `further` more columns than it."""
-    if not isinstance(sources, Tensor) or sources.dtype not in _INTEGERS:
+def check_slots(
+    input: Tensor, sources: Tensor, rates: Tensor, lines: tuple[int, ...], further: tuple[int, ...]
+) -> None:
+    """`sources` has the shape (*lines, K), and `rates` one of `further` more columns than it."""
+    if not isinstance(sources, Tensor) or sources.dtype not in INTEGERS:
         got = sources.dtype if isinstance(sources, Tensor) else type(sources).__name__
         raise TypeError(f"sources must be an integer tensor, got {got}")
     if sources.device != input.device:
         raise _device_error("sources", sources, input)
-    if sources.dim() != 2 or sources.shape[0] != rows or not 0 < sources.shape[1] <= MAX_SLOTS:
+    most = MAX_SLOTS // len(lines)
+    if sources.shape[:-1] != lines or not 0 < sources.shape[-1] <= most:
         raise ValueError(
-            f"sources must have {rows} rows and from 1 to {MAX_SLOTS} columns, got shape "
-            f"{tuple(sources.shape)}"
+            f"sources must have {' x '.join(map(str, lines))} rows and from 1 to {most} columns, "
+            f"got shape {tuple(sources.shape)}"
         )
     check_float("rates", rates, input)
-    if rates.shape != (rows, sources.shape[1] + further):
+    shapes = [(*lines, sources.shape[-1] + count) for count in further]
+    if rates.shape[:-1] != lines or rates.shape[-1] - sources.shape[-1] not in further:
         raise ValueError(
-            f"rates must have shape {(rows, sources.shape[1] + further)}, got {tuple(rates.shape)}"
+            f"rates must have shape {' or '.join(map(str, shapes))}, got {tuple(rates.shape)}"
         )
     if rates.requires_grad and torch.is_grad_enabled():
         raise ValueError("rates requires a gradient, but the noise table gets none: detach it")
 
 
-def check_noisy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    sources: Tensor,
-    rates: Tensor,
-    options: Options,
-) -> None:
-    check_hard_labels(target)
+def check_noisy(operands: Operands, options: Options) -> None:
     check_options(options)
-    check_noisy_options(options)
-    check_loss(input, target, weight, None, None, None, options)
-    check_slots(input, sources, rates, input.shape[0], 2)
+    traits = TRAITS[options.loss]
+    if traits.link or traits.fixed_class or not traits.normalised:
+        raise ValueError(f"the noisy-label loss goes with loss 'softmax', got {options.loss!r}")
+    check_loss(operands, options)
+    input, target = operands.input, operands.target
+    if target.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "target requires a gradient, but the noisy-label loss gives it none: detach it"
+        )
+    lines = (input.shape[0], PEAKS) if target.is_floating_point() else (input.shape[0],)
+    check_slots(input, operands.sources, operands.rates, lines, (2, 5))
 
 
 def check_xi(xi: float) -> None:
@@ -313,13 +282,8 @@ def check_xi(xi: float) -> None:
         )
 
 
-def check_gev(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    pos_weight: Tensor | None,
-    options: Options,
-) -> None:
+def check_gev(operands: Operands, options: Options) -> None:
+    input, target = operands.input, operands.target
     check_options(options)
     check_xi(options.xi)
     check_float("input", input, input)
@@ -328,7 +292,7 @@ def check_gev(
         raise ValueError(
             f"target must have the shape of input, {tuple(input.shape)}; got {tuple(target.shape)}"
         )
-    for name, tensor in (("weight", weight), ("pos_weight", pos_weight)):
+    for name, tensor in (("weight", operands.weight), ("pos_weight", operands.pos_weight)):
         if tensor is None:
             continue
         check_float(name, tensor, input)

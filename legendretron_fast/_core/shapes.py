@@ -31,6 +31,17 @@ def class_dim(input: Tensor, named: int = 1) -> int:
     return int(named) % dims
 
 
+def check_classes(input: Tensor, named: int, classes: int) -> None:
+    """`input` has one logit for each of a loss's `classes`."""
+    plain = type(input) is Tensor and type(named) is int and named == 1 and input.dim() > 1
+    dim = 1 if plain else class_dim(input, named)
+    if input.shape[dim] != classes:
+        raise ValueError(
+            f"input has {input.shape[dim]} classes along dimension {dim} of "
+            f"{tuple(input.shape)}, but num_classes is {classes}"
+        )
+
+
 def _flatten(tensor: Tensor, dim: int) -> Tensor:
     return tensor.movedim(dim, -1).unsqueeze(0).flatten(0, -2)
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils.module_tracker import ModuleTracker
 
 PRIVATE_NAMES: list[tuple[str, str]] = []  # every module and name asked for, for the tests
 
@@ -49,12 +48,11 @@ class _PlainLoss(nn.Module):
 
 
 # Libraries that look for torch's losses know them by this base.
-Loss: Any = _private("torch.nn.modules.loss", "_Loss", _PlainLoss)
+TorchLoss: Any = _private("torch.nn.modules.loss", "_Loss", _PlainLoss)
 # Whether this is inside a torch.func transform.
 transforming = _private("torch._C", "_are_functorch_transforms_active", _refuses_a_function)
 _dispatch_modes = _private("torch._C", "_len_torch_dispatch_stack", lambda: 1)
 _saved_tensor_hooks = _private("torch._C._autograd", "_top_saved_tensors_default_hooks", None)
-_forward_mode_on = _private("torch._C", "_is_fwd_grad_enabled", lambda: False)
 _HAS_DUAL_LEVEL = _private("torch.autograd.forward_ad", "_current_level", None) is not None
 _HAS_EXPORT_FLAG = _private("torch.compiler", "_is_exporting_flag", None) is not None
 
@@ -97,19 +95,6 @@ def readable(tensor: Tensor) -> bool:
 def offloading() -> bool:
     """Whether hooks take the saved tensors, as under checkpointing."""
     return _saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None
-
-
-def in_function() -> bool:
-    """Whether this may be inside a Function's forward, as under reentrant checkpointing."""
-    return not (_forward_mode_on() or torch.is_inference_mode_enabled())
-
-
-_tracker = ModuleTracker()
-
-
-def in_backward() -> bool:
-    """Whether a backward pass has called this, as when it recomputes a checkpoint."""
-    return _tracker.is_bw
 
 
 def for_kernels(grad: Tensor) -> Tensor | None:
@@ -193,6 +178,69 @@ class Notified(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._renewed()
+
+
+class UnlistedBuffers(nn.Module):
+    """A module with integer tensors that are stored and moved as buffers are, but not listed.
+
+    Each is a property, and is registered as a buffer of None, so `get_buffer` and assignment still
+    find it and `buffers()` does not. A subclass keeps them, and has the three methods that follow.
+    """
+
+    _unlisted: tuple[str, ...]
+
+    def _copy_unlisted(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _convert_unlisted(self, convert: Callable[[Tensor], Tensor]) -> None:
+        raise NotImplementedError
+
+    def _set_unlisted(self, given: dict[str, Tensor], assign: bool) -> None:
+        """With `assign` they keep their device."""
+        raise NotImplementedError
+
+    def _declare_unlisted(self) -> None:
+        self._buffers.update(dict.fromkeys(self._unlisted))
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name in self._unlisted and tensor is not None:
+            return self._set_unlisted({name: tensor}, True)
+        super().register_buffer(name, tensor, persistent)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        def uncast(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype is tensor.dtype else tensor.to(result.device)
+
+        self._convert_unlisted(uncast)
+        return super()._apply(fn, *args, **kwargs)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, tensor in zip(self._unlisted, self._copy_unlisted(), strict=True):
+            destination[prefix + name] = tensor
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        metadata, strict, missing, unexpected, _ = args
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        keys = {prefix + name: name for name in self._unlisted}
+        unexpected[:] = [key for key in unexpected if key not in keys]
+        missing += [key for key in keys if strict and key not in state_dict]
+        if keys.keys() <= state_dict.keys():
+            given = {name: state_dict[key].detach() for key, name in keys.items()}
+            self._set_unlisted(given, metadata.get("assign_to_params_buffers", False))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds them among the buffers."""
+        state = super().__getstate__()
+        copies = zip(self._unlisted, self._copy_unlisted(), strict=True)
+        return state | {"_buffers": {**self._buffers, **dict(copies)}}
+
+    def _take_unlisted(self, state: dict[str, Any]) -> list[Tensor]:
+        """The reverse of `__getstate__`."""
+        buffers = state["_buffers"]
+        state["_buffers"] = {**buffers, **dict.fromkeys(self._unlisted)}
+        return [buffers[name] for name in self._unlisted]
 
 
 class NeverHalved(nn.Module):

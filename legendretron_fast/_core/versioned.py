@@ -17,11 +17,11 @@ _ALTERED = "if _extra_state was altered along with the weights, take it from one
 _LOADED = "_is_hf_initialized"
 
 
-def check_version(version: object, hint: str = "") -> None:
-    if version != STATE_VERSION:
+def check_version(version: object, hint: str = "", newest: int = STATE_VERSION) -> None:
+    if version not in range(1, newest + 1):
         raise RuntimeError(
             f"the state dict has format version {version}, and this release reads version "
-            f"{STATE_VERSION}: upgrade legendretron-fast{hint}"
+            f"{newest}: upgrade legendretron-fast{hint}"
         )
 
 
@@ -43,7 +43,11 @@ class Restores(nn.Module):
     """A module whose own `load_state_dict` undoes a load that fails."""
 
     def _tensors(self) -> dict[str, Tensor]:
-        return dict([*self.named_parameters(), *self.named_buffers()])
+        tensors = dict([*self.named_parameters(), *self.named_buffers()])
+        for path, module in self.named_modules():
+            for name in getattr(module, "_unlisted", ()):
+                tensors[f"{path}.{name}".removeprefix(".")] = getattr(module, name)
+        return tensors
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -90,6 +94,7 @@ class Versioned(LoadsWhole):
     goes into safetensors files. It may come back averaged or cast, along with the weights.
     """
 
+    _state_version = STATE_VERSION
     _unfilled: frozenset[str] = frozenset()  # parameters that have left the meta device, unmarked
 
     def reset_parameters(self) -> None:
@@ -107,7 +112,7 @@ class Versioned(LoadsWhole):
         pass
 
     def get_extra_state(self) -> Tensor:
-        entries = [STATE_VERSION, *self._identity().values(), *self._flags()]
+        entries = [self._state_version, *self._identity().values(), *self._flags()]
         return torch.tensor(entries, device="cpu")
 
     @property
@@ -128,8 +133,8 @@ class Versioned(LoadsWhole):
         if not (isinstance(stored, Tensor) and stored.dim() == 1 and len(stored)):
             raise RuntimeError(f"_extra_state must be a vector, got {stored!r}")
         own = self._identity()
-        version, *rest = _read(stored, [STATE_VERSION, *own.values()])
-        check_version(version, f"; or, {_ALTERED}")
+        version, *rest = _read(stored, [self._state_version, *own.values()])
+        check_version(version, f"; or, {_ALTERED}", self._state_version)
         settings, flags = dict(zip(own, rest, strict=False)), rest[len(own) :]
         if len(rest) != len(own) + len(self._flags()):
             raise RuntimeError(

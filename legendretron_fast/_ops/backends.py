@@ -1,46 +1,44 @@
 """The one place that chooses among the backends, and what each of them offers.
 
-Five operations have a backward pass:
+`operations.py` names each operation's operands. Their results are:
 
-    loss    (input, target, weight, rows, scalars, link)   the row losses, reduced
-    net     (input, rows, scalars)                         z, after the softcap
-    squash  (input, link)                                  p for entmax, log p for "canonical"
-    gev     (input, target, weight, pos_weight)            the elementwise losses, reduced
-    noisy   (input, target, weight, sources, rates)        the noisy-label loss, reduced
-
-Three are predictions, of (input, rows, scalars, link, allowed), and have only `Plan.predict`:
-
+    loss, noisy      the row losses, reduced
+    net              z, after the softcap
+    squash           p for entmax, log p for "canonical"
+    gev              the elementwise losses, reduced
     prob, log_prob   (N, C), with the fixed class of "softmax+", from a net, a link or both
     predict          (N,) int64, from a net: `torch.argmax` of z, or −1 where no class is allowed
 
-A backend is a module with three functions:
+The head's two operations need no backend of their own: `head/` runs these on chunks of logits.
 
-    plan(operation, operands, options) -> Plan   for all operands with these shapes, strides, dtypes
-                                                 and device. It keeps none of the tensors.
-    saved_size(operation, operands, options)     len(saved), by arithmetic that a symbolic row count
-                                                 can pass through
-    table_plan(table, rows, dtype) -> TablePlan  the noise table's steps, for batches of that size
+A backend is a module with three names:
+
+    plan(operation, operands, options, needs)   a `Plan` for all operands with these shapes,
+                                                strides, dtypes and device
+    saved_size(operation, operands, options)    len(saved), by arithmetic that a symbolic row count
+                                                can pass through
+    NoiseTablePlan                              its `TablePlan`
 
 Operands arrive checked. `input` is (N, K) with unit column stride and any row stride, as is a
-probability target, which may have any float dtype. Labels are contiguous int64. Class weights,
-`rows`, `scalars` and `link` are contiguous, in the accumulator's dtype, or None. `grad` has the
-result's shape, any float dtype and any strides. No backend writes to an operand, `grad` or `saved`.
-`allowed` is None, or boolean (N, C) and strided as `input` may be. Where it is false, z is −inf.
-For `gev`, `input` and `target` are contiguous and of one shape, and element i of them, flattened,
-has weight `weight[i % len(weight)]`; `pos_weight` likewise.
+probability target, which may have any float dtype. Labels and `sources` are contiguous int64. Class
+weights, `rows`, `scalars`, `link` and `rates` are contiguous and in the accumulator's dtype. `grad`
+has the result's shape and dtype, and any strides. `allowed` is boolean (N, C) and strided as
+`input` may be; where it is false, z is −inf. For `gev`, `input` and `target` are contiguous and of
+one shape, and element i of them, flattened, has weight `weight[i % len(weight)]`; `pos_weight`
+likewise. No backend writes to `grad` or `saved`, or to an operand unless `options.overwrite` makes
+`input` its own gradient.
 
-The result is contiguous, in `options.out_dtype or input.dtype`. `saved` is a flat, wholly written
-tensor in the accumulator's dtype, of O((N + K) · R) entries that only the same backend reads.
-Without `differentiable`, no work is done for a backward pass. A gradient is contiguous and has its
-operand's shape and dtype, or is None where `needs` is false.
+The result is contiguous. `saved` is a flat, wholly written tensor in the accumulator's dtype, of
+O((N + K) · R) entries that only the same backend reads. With no `needs`, no work is done for a
+backward pass. A gradient is contiguous and has its operand's shape and dtype.
 
-For `noisy`, `sources` (N, K) is contiguous int64 and `rates` (N, K + 2) is like `rows`. On every
-backend its `saved` begins with `reference.noisy.evidence`, flattened, which the table learns from.
-What `forward_early` prepares ends with `saved`.
+Where there are `sources`, `saved` begins on every backend with `reference.noisy.evidence`,
+flattened, which the noise table learns from and no backward pass reads. That of `head_topk` holds
+the classes.
 
-Under `options.shard`, `loss` and `net` call `all_reduce` in the same order on every rank. The loss
-and the gradients of `scalars` and `link` come out whole and equal on all ranks; the other
-gradients cover the local columns. Only losses with a log-normaliser are sharded.
+Under `options.shard`, the losses and `net` call `all_reduce` in the same order on every rank. The
+loss, the evidence and the gradients of `scalars` and `link` come out whole and equal on all ranks;
+the other gradients cover the local columns. Only losses with a log-normaliser are sharded.
 """
 
 import functools
@@ -108,6 +106,10 @@ def wants_reference(name: str, input: Tensor) -> bool:
     if name != "auto":
         return name == "reference"
     return not (input.is_cpu or (input.is_cuda and has_kernels(input.device)))
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def on_host(name: str, input: Tensor) -> bool:

@@ -1,18 +1,14 @@
 """The C++ backend: allocates the outputs and calls the kernels."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .._options import TRAITS, Options, accumulator
-from ..reference.noise_table import SLOTS, Table
+from .._options import TRAITS, Operands, Options, accumulator
+from ..reference.noise_table import RATES, SLOTS, Lesson, NoiseCounts
 from ..reference.noisy import evidence_size
-from . import early
 from .extension import native
-from .operations import prediction_like, result_shape
-from .plan import Gradients, Operands, Plan, TablePlan, empty_gradient, empty_gradients, pattern
+from .operations import GEV, LOSS, NOISY, Operation
+from .plan import Needs, Outcome, Plan, TablePlan, empty_gradients, pattern, scale_on_host
 
 # Up to this size of the net's rows, or without a net of one row of logits, a thread's working set
 # fits a 1 MiB cache.
@@ -20,203 +16,105 @@ _ONE_PASS_NET_BYTES, _ONE_PASS_ROW_BYTES = 320_000, 2**17
 # An upstream gradient other than 1 takes a further pass over the logits' gradient. Without a net
 # or a link that outweighs the saving, unless the logits and their gradient fit a 32 MiB cache.
 _ONE_PASS_INPUT_BYTES = 2**24
+# The head knows its upstream gradient, so there one pass pays for as long as a row fits that cache.
+_ONE_PASS_HEAD_ROW_BYTES = 2**20
+_PARAMETERS = "rows", "scalars", "link"
 
 
-def saved_size(operation: str, operands: Operands, options: Options) -> int:
-    if operation == "gev":
+def saved_size(operation: Operation, operands: Operands, options: Options) -> int:
+    if operation is GEV or not operation.differentiable:
         return 0
-    if operation == "noisy":
-        return evidence_size(*operands[3].shape)
-    rows = {"loss": operands[-3:], "net": operands[1:]}.get(operation, [None])[0]
-    link = None if operation == "net" else operands[-1]
+    rows, link, sources = operands.rows, operands.link, operands.sources
     blocks, units = (0, 0) if rows is None else (rows.shape[0], rows.shape[1] - 1)
     terms = 0 if link is None else link.shape[1] + 1
-    fixed, per_row = native.saved_size(int(blocks), int(blocks * units), int(terms))
-    return fixed + per_row * operands[0].shape[0]
-
-
-class _Plan(Plan):
-    """The net alone and the prediction maps, and what the losses share with them."""
-
-    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
-        input, shard = operands[0], options.shard
-        self.options = options
-        self.exchange = shard and (lambda array: shard.all_reduce(torch.from_numpy(array)))
-        dtype = options.out_dtype or input.dtype
-        self.result = pattern(result_shape(operation, input, options), dtype, input.device)
-        size = saved_size(operation, operands, options)
-        self.saved = pattern([size], accumulator(input.dtype), input.device)
-        self.kernels = (
-            getattr(native, operation + "_forward"),
-            getattr(native, operation + "_backward"),
-        )
-
-    def launch(self, kernel: Any, *tensors: Tensor | None) -> None:
-        kernel(self.options, torch.get_num_threads(), self.exchange, *tensors)
-
-    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
-        result, saved = torch.empty_like(self.result), torch.empty_like(self.saved)
-        self.launch(self.kernels[0], *operands, saved, result)
-        return result, saved
-
-    def backward(
-        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        grads = empty_gradients(operands, needs)
-        by_row = grad if grad.stride(1) == 1 else grad.contiguous()
-        self.launch(self.kernels[1], *operands, saved, by_row, *grads)
-        return grads
+    named = 0 if sources is None else sources.shape[1:].numel()
+    fixed, per_row = native.saved_size(int(blocks), int(blocks * units), int(terms), int(named))
+    return (named and evidence_size(sources)) + fixed + per_row * operands.input.shape[0]
 
 
 def _suits_one_pass(operands: Operands, options: Options) -> bool:
-    input, target, _, rows, _, link = operands
+    input, rows = operands.input, operands.rows
     # float16 must be scaled before it is rounded, or it underflows. bfloat16 is then rounded twice,
     # which is only worth it where a second pass takes the net's products.
-    if rows is None:
+    if rows is not None:
+        exact = options.overwrite or input.dtype is not torch.float16
+        fits = exact and rows.nbytes <= _ONE_PASS_NET_BYTES
+    elif options.overwrite:
+        fits = input.shape[1] * accumulator(input.dtype).itemsize <= _ONE_PASS_HEAD_ROW_BYTES
+    else:
         fits = (
             input.element_size() >= 4
             and input.nbytes <= len(input) * _ONE_PASS_ROW_BYTES
-            and (link is not None or input.nbytes <= _ONE_PASS_INPUT_BYTES)
-            and not TRAITS[options.loss].fixed_class
+            and (operands.link is not None or input.nbytes <= _ONE_PASS_INPUT_BYTES)
         )
-    else:
-        fits = input.dtype is not torch.float16 and rows.nbytes <= _ONE_PASS_NET_BYTES
     return (
         fits
-        and not (target.is_floating_point() or options.label_smoothing)
+        and (rows is not None or not TRAITS[options.loss].fixed_class)
+        and not (operands.target.is_floating_point() or options.label_smoothing)
         and options.reduction != "none"
         and options.shard is None
     )
 
 
-class _Loss(_Plan):
-    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
-        super().__init__(operation, operands, options)
-        self.early = _suits_one_pass(operands, options)
+class _Plan(Plan):
+    def __init__(
+        self, operation: Operation, operands: Operands, options: Options, needs: Needs
+    ) -> None:
+        super().__init__(operation, operands, options, needs)
+        input, shard = operands.input, options.shard
+        exchange = shard and (lambda array: shard.all_reduce(torch.from_numpy(array)))
+        self.kernel = native.Kernel(operation.name, options, bool(needs), exchange)
+        self.result = pattern(*operation.result(operands, options), input.device)
+        wide, size = accumulator(input.dtype), saved_size(operation, operands, options)
+        self.saved = pattern([size], wide, input.device) if operation.differentiable else None
+        is_loss = operation is LOSS or operation is NOISY
+        self.early = is_loss and "input" in needs and _suits_one_pass(operands, options)
+        # One pass finds every parameter's gradient, and saves only the evidence.
+        self.early_needs = needs | {n for n in _PARAMETERS if getattr(operands, n) is not None}
+        self.evidence = None
+        if operation is NOISY:
+            self.evidence = pattern([evidence_size(operands.sources)], wide, input.device)
 
-    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
-        loss, saved = torch.empty_like(self.result), torch.empty_like(self.saved)
-        self.launch(
-            self.kernels[0] if differentiable else native.loss_value, *operands, saved, loss
-        )
-        return loss, saved
-
-    def backward(
-        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        grads = d_input, d_target, _, d_rows, d_scalars, d_link = empty_gradients(operands, needs)
-        outputs = d_input, d_target, d_rows, d_scalars, d_link
-        self.launch(self.kernels[1], *operands, saved, grad, *outputs)
-        return grads
-
-    def forward_early(self, operands: Operands) -> tuple[Tensor, Gradients]:
-        input, _, _, rows, scalars, link = operands
-        loss, d_input = torch.empty_like(self.result), empty_gradient(input)
-        d_rows = d_scalars = d_link = None
-        if rows is not None:
-            d_rows, d_scalars = torch.empty_like(rows), torch.empty_like(scalars)
-        if link is not None:
-            d_link = torch.empty_like(link)
-        outputs = loss, d_input, d_rows, d_scalars, d_link
-        native.loss_with_gradients(self.options, torch.get_num_threads(), None, *operands, *outputs)
-        return loss, (d_input, None, None, d_rows, d_scalars, d_link)
-
-    def backward_early(
-        self, grad: Tensor, prepared: Gradients, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        if early.scale(prepared, grad):
-            return prepared
-        return self.backward(grad, self.forward(operands, True)[1], operands, needs)
-
-
-class _GEV(_Plan):
-    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
-        loss = torch.empty_like(self.result)
-        self.launch(self.kernels[0], *operands, loss)
-        return loss, torch.empty_like(self.saved)
+    def forward(self, operands: Operands, upstream: Tensor | float | None = None) -> Outcome:
+        result, threads = torch.empty_like(self.result), torch.get_num_threads()
+        if upstream is None or not self.early:
+            saved = None if self.saved is None else torch.empty_like(self.saved)
+            self.kernel.forward(threads, operands, saved, result)
+            return Outcome(result, saved)
+        saved = None if self.evidence is None else torch.empty_like(self.evidence)
+        grads = empty_gradients(operands, self.early_needs, self.options.overwrite)
+        self.kernel.one_pass(threads, operands, saved, result, float(upstream), grads)
+        return Outcome(result, saved, grads)
 
     def backward(
-        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        grads = empty_gradients(operands, needs)
-        self.launch(self.kernels[1], *operands, grad.contiguous(), *grads[:2])
+        self, grad: Tensor, saved: Tensor | None, operands: Operands, early: Operands | None = None
+    ) -> Operands:
+        if early is not None:
+            if scale_on_host(early, grad):
+                return early
+            saved = self.forward(operands).saved
+        if self.operation is GEV or (grad.dim() == 2 and grad.stride(1) != 1):
+            grad = grad.contiguous()
+        grads = empty_gradients(operands, self.needs, self.options.overwrite)
+        self.kernel.backward(torch.get_num_threads(), operands, saved, grad, grads)
         return grads
 
 
-class _Noisy(_Plan):
-    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
-        super().__init__(operation, operands, options)
-        self.early = _suits_one_pass((*operands[:3], None, None, None), options)
-
-    def launch(self, kernel: Any, *tensors: Tensor | None) -> None:
-        kernel(self.options, torch.get_num_threads(), *tensors)
-
-    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
-        loss, saved = torch.empty_like(self.result), torch.empty_like(self.saved)
-        self.launch(self.kernels[0], *operands, saved, loss, None)
-        return loss, saved
-
-    def backward(
-        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        d_input = empty_gradient(operands[0])
-        self.launch(self.kernels[1], *operands, saved, grad, d_input)
-        return d_input, None, None, None, None
-
-    def forward_early(self, operands: Operands) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        loss, saved = torch.empty_like(self.result), torch.empty_like(self.saved)
-        d_input = empty_gradient(operands[0])
-        self.launch(native.noisy_with_gradient, *operands, saved, loss, d_input)
-        return loss, (d_input, saved)
-
-    def backward_early(
-        self, grad: Tensor, prepared: Any, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        d_input, saved = prepared
-        if early.scale([d_input], grad):
-            return d_input, None, None, None, None
-        return self.backward(grad, saved, operands, needs)
+plan = _Plan
 
 
-class _Prediction(Plan):
-    def __init__(self, operation: str, operands: Operands, options: Options) -> None:
-        self.options, self.kernel = options, getattr(native, operation)
-        self.result = pattern(*prediction_like(operation, operands[0], options), operands[0].device)
+class NoiseTablePlan(TablePlan):
+    def __init__(self, table: NoiseCounts, rows: int, dtype: torch.dtype) -> None:
+        self.sources = pattern([rows, SLOTS], torch.int64, table.counts.device)
+        self.rates = pattern([rows, RATES], dtype, table.counts.device)
 
-    def predict(self, operands: Operands) -> Tensor:
-        result = torch.empty_like(self.result)
-        self.kernel(self.options, torch.get_num_threads(), None, *operands, result)
-        return result
-
-
-class _TablePlan(TablePlan):
-    def __init__(self, rows: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.sources = pattern([rows, SLOTS], torch.int64, device)
-        self.rates = pattern([rows, SLOTS + 2], dtype, device)
-        self.counted = pattern([1], torch.int64, device)
-
-    def look_up(self, table: Table, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def look_up(self, table: NoiseCounts, labels: Tensor) -> tuple[Tensor, Tensor]:
         sources, rates = torch.empty_like(self.sources), torch.empty_like(self.rates)
-        native.noise_look_up(torch.get_num_threads(), *table, labels, sources, rates)
+        native.noise_look_up(torch.get_num_threads(), table, labels, sources, rates)
         return sources, rates
 
-    def tally(
-        self, table: Table, labels: Tensor, sources: Tensor, rates: Tensor, evidence: Tensor
-    ) -> Tensor:
-        rows = torch.empty_like(self.counted)
-        native.noise_tally(*table, labels, sources, rates, evidence, rows)
-        return rows
+    def tally(self, table: NoiseCounts, lesson: Lesson, upstream: Tensor) -> None:
+        native.noise_tally(table, *lesson, upstream)
 
-    def settle(self, table: Table, rows: Tensor) -> None:
-        native.noise_settle(*table, rows)
-
-
-def table_plan(table: Table, rows: int, dtype: torch.dtype) -> TablePlan:
-    return _TablePlan(rows, dtype, table.counts.device)
-
-
-def plan(operation: str, operands: Operands, options: Options) -> Plan:
-    kinds: dict[str, Callable[..., Plan]]
-    kinds = {"loss": _Loss, "net": _Plan, "squash": _Plan, "gev": _GEV, "noisy": _Noisy}
-    kinds |= dict.fromkeys(("prob", "log_prob", "predict"), _Prediction)
-    return kinds[operation](operation, operands, options)
+    def settle(self, table: NoiseCounts, sources: Tensor) -> None:
+        native.noise_settle(table, sources)

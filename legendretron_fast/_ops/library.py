@@ -1,6 +1,7 @@
 """The operations as `torch.library` custom ops, which tracers can see.
 
 Eager calls do not come this way: the dispatcher would cost as much as a small batch's kernels.
+Exported programs name the forward ops, so their schemas may only gain optional arguments.
 """
 
 from collections.abc import Sequence
@@ -10,113 +11,168 @@ import torch
 from torch import Tensor
 
 from .._core.torch_state import for_kernels
-from .._options import Options, accumulator
-from . import reference
+from .._options import Operands, Options, accumulator
+from . import head, reference
 from .backends import choose
-from .operations import OPERATIONS, Operation, result_shape
-from .plan import Gradients, Operands
+from .operations import HEAD_TOPK, OPERATIONS, Operation
+from .plan import NO_NEEDS, Needs, Outcome
 from .planning import planned
 
-# Every field of Options but `shard`, which no schema can hold.
+# The fields of `Options` that every op takes, and those that only the head's do.
 OPTIONS_SCHEMA = (
     "str loss, str reduction, int ignore_index, float label_smoothing, float z_loss, "
     "float? softcap, str backend, int width, str objective, bool pinned, float alpha, float xi, "
     "bool learn_scale, ScalarType? out_dtype"
 )
-_FIELDS = [argument.split()[1] for argument in OPTIONS_SCHEMA.split(", ")]
+HEAD_SCHEMA = f"{OPTIONS_SCHEMA}, ScalarType? logits_dtype, SymInt? chunk_rows, SymInt k"
 
 
-def flat_options(options: Options) -> list[Any]:
-    """The arguments that `OPTIONS_SCHEMA` describes."""
-    return [getattr(options, name) for name in _FIELDS]
+def fields_of(schema: str) -> list[str]:
+    return [argument.split()[1] for argument in schema.split(", ")]
 
 
-def read_options(arguments: Sequence[Any]) -> Options:
-    """The reverse of `flat_options`."""
-    return Options(**dict(zip(_FIELDS, arguments, strict=True)))
+_FIELDS, _HEAD_FIELDS = fields_of(OPTIONS_SCHEMA), fields_of(HEAD_SCHEMA)
 
 
-def _register(operation: Operation) -> None:
-    name, count = f"legendretron_fast::{operation.name}", operation.signature.count("Tensor")
+def arguments_of(operation: Operation, operands: Operands, options: Options) -> list[Any]:
+    """An op's arguments, but for the last, which says what gradients are wanted."""
+    fields = _HEAD_FIELDS if operation.is_head else _FIELDS
+    return operation.positional(operands) + [getattr(options, name) for name in fields]
 
-    def split(arguments: Sequence[Any]) -> tuple[Operands, Options, Any]:
-        return tuple(arguments[:count]), read_options(arguments[count:-1]), arguments[-1]
 
-    def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-        operands, options, differentiable = split(arguments)
-        return planned(operation, operands, options, ()).forward(operands, differentiable)
+def _read(operation: Operation, arguments: Sequence[Any]) -> tuple[Operands, Options, Needs]:
+    """The reverse of `arguments_of`, and the gradients that the last argument asks for."""
+    count, wanted = len(operation.names), arguments[-1]
+    fields = _HEAD_FIELDS if operation.is_head else _FIELDS
+    options = Options(**dict(zip(fields, arguments[count:-1], strict=True)))
+    marks = [wanted] if isinstance(wanted, bool) else wanted
+    return operation.named(arguments[:count]), options, needs_of(operation, marks)
 
-    def fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-        operands, options, _ = split(arguments)
-        input = operands[0]
-        operation.check(*operands, options)
-        shape = result_shape(operation.name, input, options)
-        size = 0
-        if not input.is_meta:
-            size = choose(options.backend, input).saved_size(operation.name, operands, options)
-        result = input.new_empty(shape, dtype=options.out_dtype or input.dtype)
-        return result, input.new_empty(size, dtype=accumulator(input.dtype))
 
-    def backward(grad: Tensor, saved: Tensor, *arguments: Any) -> list[Tensor]:
-        operands, options, needs = split(arguments)
-        with torch.no_grad():
-            plan, plain = planned(operation, operands, options, ()), for_kernels(grad)
-            assert plain is not None
-            grads = plan.backward(plain, saved, operands, tuple(needs))
-        return [g.to(t.dtype) for g, t in zip(grads, operands, strict=True) if g is not None]
+def needs_of(operation: Operation, marks: Sequence[bool]) -> Needs:
+    return frozenset([name for name, mark in zip(operation.names, marks, strict=False) if mark])
 
-    def fake_backward(grad: Tensor, saved: Tensor, *arguments: Any) -> list[Tensor]:
-        operands, _, needs = split(arguments)
-        return [t.new_empty(t.shape) for t, need in zip(operands, needs, strict=True) if need]
 
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-        operands, ctx.options, differentiable = split(inputs)
-        if not differentiable:
-            raise RuntimeError(f"{name} was traced without gradients; trace it with them enabled")
-        ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(output[1], *operands)
+def _register_forward(operation: Operation, arguments: str) -> Any:
+    """A row op gives (result, saved). The head's also gives the gradients that it is asked for."""
 
-    def autograd(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        saved, *operands = ctx.saved_tensors
-        needs = ctx.needs_input_grad[:count]
-        grads = run_backward(operation, grad, saved, tuple(operands), ctx.options, needs)
-        return *grads, *[None] * len(_FIELDS), None
+    def real(*given: Any) -> Any:
+        operands, options, needs = _read(operation, given)
+        plan = planned(operation, operands, options, needs)
+        result, saved, early = plan.forward(operands, 1.0 if operation.is_head else None)
+        if saved is None:
+            saved = result.new_empty(0, dtype=accumulator(operands.input.dtype))
+        grads = [g for g in operation.pick(early or Operands()) if g is not None]
+        return [result, saved, *grads] if operation.is_head else (result, saved)
 
-    arguments = f"{operation.signature}, {OPTIONS_SCHEMA}"
+    def fake(*given: Any) -> Any:
+        operands, options, needs = _read(operation, given)
+        input, wide = operands.input, accumulator(operands.input.dtype)
+        operation.check(operands, options)
+        shape, dtype = operation.result(operands, options)
+        result = input.new_empty(shape, dtype=dtype)
+        if operation is HEAD_TOPK:
+            return [result, input.new_empty(shape, dtype=torch.int64)]
+        backend = (
+            reference if operation.is_head or input.is_meta else choose(options.backend, input)
+        )
+        saved = input.new_empty(backend.saved_size(operation, operands, options), dtype=wide)
+        if not operation.is_head:
+            return result, saved
+        wanted = [getattr(operands, name) for name in operation.names if name in needs]
+        return [result, saved, *[input.new_empty(t.shape, dtype=wide) for t in wanted]]
+
     schema = f"({arguments}, bool differentiable) -> (Tensor, Tensor)"
-    op = torch.library.custom_op(name, forward, mutates_args=(), schema=schema)
-    op.register_fake(fake_forward)
-    op.register_autograd(autograd, setup_context=setup_context)
+    if operation.is_head:
+        schema = f"({arguments}, bool[] early) -> Tensor[]"
+    name = f"legendretron_fast::{operation.name}"
+    op = torch.library.custom_op(name, real, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+    return op
+
+
+def _register_backward(operation: Operation, arguments: str, forward_op: Any) -> None:
+    def real(grad: Tensor, saved: Tensor, *given: Any) -> list[Tensor]:
+        operands, options, needs = _read(operation, given)
+        with torch.no_grad():
+            plain = for_kernels(grad.to(operation.result(operands, options)[1]))
+            assert plain is not None
+            grads = planned(operation, operands, options, needs).backward(plain, saved, operands)
+        wanted = [name for name in operation.names if name in needs]
+        return [getattr(grads, name).to(getattr(operands, name).dtype) for name in wanted]
+
+    def fake(grad: Tensor, saved: Tensor, *given: Any) -> list[Tensor]:
+        return [t.new_empty(t.shape) for t, need in zip(given, given[-1], strict=False) if need]
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        operands, ctx.options, ctx.early = _read(operation, inputs)
+        ctx.arguments = len(inputs)
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operation.pick(operands), *output[1:])
+
+    def autograd(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        grad = upstream[0][0] if operation.is_head else upstream[0]
+        tensors, count = ctx.saved_tensors, len(operation.names)
+        operands, (saved, *early) = operation.named(tensors[:count]), tensors[count:]
+        needs = needs_of(operation, ctx.needs_input_grad)
+        if grad is None:
+            grads = Operands()
+        elif early and needs == ctx.early and not torch.is_grad_enabled():
+            grads = head.scaled(_spread(operation, early, needs), operands, ctx.options, grad)
+        else:  # a program that was exported without gradients saved too little
+            saved = saved if ctx.early or operation.is_head else None
+            grads = backward(operation, grad, saved, operands, ctx.options, needs)
+        return *operation.pick(grads), *[None] * (ctx.arguments - count)
+
+    forward_op.register_autograd(autograd, setup_context=setup_context)
+    name = f"legendretron_fast::{operation.name}_backward"
     schema = f"(Tensor grad, Tensor saved, {arguments}, bool[] needs) -> Tensor[]"
-    op = torch.library.custom_op(name + "_backward", backward, mutates_args=(), schema=schema)
-    op.register_fake(fake_backward)
+    torch.library.custom_op(name, real, mutates_args=(), schema=schema).register_fake(fake)
 
 
-def run_forward(
-    operation: Operation, operands: Operands, options: Options, differentiable: bool
-) -> tuple[Tensor, Tensor]:
+def _spread(operation: Operation, grads: Sequence[Tensor], needs: Needs) -> Operands:
+    wanted = [name for name in operation.names if name in needs]
+    return Operands(**dict(zip(wanted, grads, strict=True)))
+
+
+def forward(operation: Operation, operands: Operands, options: Options, needs: Needs) -> Outcome:
     """`Plan.forward`, through the dispatcher."""
-    operation.check(*operands, options)
+    operation.check(operands, options)
+    wanted: Any = len(needs) > 0
+    if operation.is_head:  # its gradients are saved as tensors, so hooks can free them
+        early = needs if head.comes_early(operands, options) else NO_NEEDS
+        wanted = [name in early for name in operation.names]
     op = getattr(torch.ops.legendretron_fast, operation.name)
-    return op(*operands, *flat_options(options), differentiable)
+    outputs = op(*arguments_of(operation, operands, options), wanted)
+    return Outcome(outputs[0], outputs[1])
 
 
-def run_backward(
+def backward(
     operation: Operation,
     grad: Tensor,
-    saved: Tensor,
+    saved: Tensor | None,
     operands: Operands,
     options: Options,
-    needs: Sequence[bool],
-) -> Gradients:
-    """`Plan.backward`, through the dispatcher."""
+    needs: Needs,
+) -> Operands:
+    """`Plan.backward`, through the dispatcher. Without `saved`, it runs the forward pass first."""
     if torch.is_grad_enabled():
-        return reference.differentiate(operation.name, grad, operands, options, needs)
-    needs = list(needs[: len(operands)])
+        return reference.differentiate(operation, grad, operands, options, needs)
+    if saved is None:
+        saved = forward(operation, operands, options, needs).saved
     op = getattr(torch.ops.legendretron_fast, operation.name + "_backward")
-    grads = list(op(grad, saved, *operands, *flat_options(options), needs))
-    return tuple([grads.pop(0) if need else None for need in needs])
+    marks = [name in needs for name in operation.names]
+    grads = op(grad, saved, *arguments_of(operation, operands, options), marks)
+    return _spread(operation, grads, needs)
 
 
-for _operation in OPERATIONS:
-    _register(_operation)
+for _operation in OPERATIONS.values():
+    _tensors = [
+        f"Tensor? {name[:-1]}" if name.endswith("?") else f"Tensor {name}"
+        for name in _operation.signature.split()
+    ]
+    _arguments = ", ".join([*_tensors, HEAD_SCHEMA if _operation.is_head else OPTIONS_SCHEMA])
+    _op = _register_forward(_operation, _arguments)
+    if _operation.differentiable:
+        _register_backward(_operation, _arguments, _op)

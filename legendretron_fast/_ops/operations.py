@@ -1,125 +1,123 @@
-"""The fused operations, and how their operands are made fit for a backend."""
+"""The table of operations: what each takes, how it is checked, and what it means."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.checks import (
-    check_gev,
-    check_loss,
-    check_net,
-    check_noisy,
-    check_prediction,
-    check_squash,
-)
-from .._options import Options, accumulator, class_count
-from .plan import Operands
+from .._core import checks, head_checks
+from .._options import Operands, Options, class_count
+from ..reference import gev, noisy, pipeline, prediction
+
+Like = tuple[Sequence[int], torch.dtype]
 
 
-class Operation(NamedTuple):
+@dataclass(eq=False)
+class Operation:
     name: str
-    signature: str  # the operands, in torch.library's notation
-    check: Callable[..., None]
-    conform: Callable[..., Operands]
+    # The fields of `Operands` that it takes, in the order of its Function, its custom op and its
+    # twin. A question mark follows each that may be None.
+    signature: str
+    check: Callable[[Operands, Options], None]
+    result: Callable[[Operands, Options], Like]
+    twin: Callable[..., Tensor] | None  # in plain PyTorch. The head has its row operation's.
+    differentiable: bool = True
+    shows_saved: bool = False  # whether its caller reads `saved` too: see `backends.py`
+    is_head: bool = False
+
+    def __post_init__(self) -> None:
+        self.names = tuple(self.signature.replace("?", "").split())
+        self.pick = attrgetter(*self.names)  # `positional` at less cost, which no tracer follows
+
+    def positional(self, operands: Operands) -> list[Any]:
+        return [getattr(operands, name) for name in self.names]
+
+    def named(self, values: Sequence[Any]) -> Operands:
+        """The reverse of `positional`."""
+        return Operands(**dict(zip(self.names, values, strict=True)))
 
 
-def result_shape(operation: str, input: Tensor, options: Options) -> Sequence[int]:
-    if operation in ("loss", "gev", "noisy") and options.reduction != "none":
-        return ()
-    return input.shape[:1] if operation in ("loss", "noisy") else input.shape
+def _like_input(operands: Operands, options: Options) -> Like:
+    return operands.input.shape, options.out_dtype or operands.input.dtype
 
 
-def prediction_like(
-    operation: str, input: Tensor, options: Options
-) -> tuple[Sequence[int], torch.dtype]:
-    """The shape and the dtype of a prediction."""
-    if operation == "predict":
-        return input.shape[:1], torch.int64
-    return (input.shape[0], class_count(input.shape[1], options)), options.out_dtype or input.dtype
+def _by_element(operands: Operands, options: Options) -> Like:
+    shape, dtype = _like_input(operands, options)
+    return shape if options.reduction == "none" else (), dtype
 
 
-def _by_row(matrix: Tensor) -> Tensor:
-    return (matrix if matrix.stride(1) == 1 else matrix.contiguous()).resolve_neg()
+def _by_row(operands: Operands, options: Options) -> Like:
+    shape, dtype = _by_element(operands, options)
+    return shape[:1], dtype
 
 
-def _packed(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if tensor is None or (tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg()):
-        return tensor
-    return tensor.to(dtype).contiguous().resolve_neg()
+def _by_class(operands: Operands, options: Options) -> Like:
+    (rows, logits), dtype = _like_input(operands, options)
+    return (rows, class_count(logits, options)), dtype
 
 
-def _conform_loss(input: Tensor, target: Tensor, *parameters: Tensor | None) -> Operands:
-    labels = _by_row(target) if target.is_floating_point() else _packed(target, torch.int64)
-    dtype = accumulator(input.dtype)
-    return _by_row(input), labels, *[_packed(p, dtype) for p in parameters]
+def _labels(operands: Operands, options: Options) -> Like:
+    return operands.input.shape[:1], torch.int64
 
 
-def _conform_map(input: Tensor, *parameters: Tensor | None) -> Operands:
-    dtype = accumulator(input.dtype)
-    return _by_row(input), *[_packed(p, dtype) for p in parameters]
+def _top(operands: Operands, options: Options) -> Like:
+    shape, dtype = _like_input(operands, options)
+    return (shape[0], options.k), dtype
 
 
-def _conform_prediction(input: Tensor, *others: Tensor | None) -> Operands:
-    *parameters, allowed = others
-    return *_conform_map(input, *parameters), None if allowed is None else _by_row(allowed)
-
-
-def _conform_noisy(
-    input: Tensor, target: Tensor, weight: Tensor | None, sources: Tensor, rates: Tensor
-) -> Operands:
-    input, labels, *wide = _conform_loss(input, target, weight, rates)
-    return input, labels, wide[0], _packed(sources, torch.int64), wide[1]
-
-
-def _cycle(weight: Tensor | None, input: Tensor) -> Tensor | None:
-    """The weights as a vector that repeats along the flattened input."""
-    if weight is None:
-        return None
-    while weight.dim() and weight.shape[0] == 1:
-        weight = weight[0]
-    weight = weight.expand(input.shape[input.dim() - weight.dim() :])
-    return weight.to(accumulator(input.dtype)).contiguous().resolve_neg().view(-1)
-
-
-def _conform_gev(input: Tensor, target: Tensor, *weights: Tensor | None) -> Operands:
-    return (
-        _packed(input, input.dtype),
-        _packed(target, target.dtype),
-        *[_cycle(w, input) for w in weights],
-    )
-
+_LEARNED = "rows? scalars? link?"
+_LINEAR = "input head_weight head_bias?"
 
 LOSS = Operation(
-    "loss",
-    "Tensor input, Tensor target, Tensor? weight, Tensor? rows, Tensor? scalars, Tensor? link",
-    check_loss,
-    _conform_loss,
-)
-NET = Operation("net", "Tensor input, Tensor rows, Tensor scalars", check_net, _conform_map)
-SQUASH = Operation("squash", "Tensor input, Tensor? link", check_squash, _conform_map)
-GEV = Operation(
-    "gev",
-    "Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight",
-    check_gev,
-    _conform_gev,
+    "loss", f"input target weight? {_LEARNED}", checks.check_loss, _by_row, pipeline.loss
 )
 NOISY = Operation(
     "noisy",
-    "Tensor input, Tensor target, Tensor? weight, Tensor sources, Tensor rates",
-    check_noisy,
-    _conform_noisy,
+    "input target weight? sources rates",
+    checks.check_noisy,
+    _by_row,
+    noisy.loss,
+    shows_saved=True,
+)
+NET = Operation("net", "input rows scalars", checks.check_net, _like_input, pipeline.net)
+SQUASH = Operation("squash", "input link?", checks.check_squash, _like_input, pipeline.squash)
+GEV = Operation("gev", "input target weight? pos_weight?", checks.check_gev, _by_element, gev.twin)
+PROB, LOG_PROB, PREDICT = [
+    Operation(name, f"input {_LEARNED} allowed?", checks.check_prediction, result, twin, False)
+    for name, result, twin in [
+        ("prob", _by_class, prediction.prob),
+        ("log_prob", _by_class, prediction.log_prob),
+        ("predict", _labels, prediction.predict),
+    ]
+]
+HEAD_LOSS = Operation(
+    "head_loss",
+    f"{_LINEAR} target weight? {_LEARNED} sources? rates?",
+    head_checks.check_head_loss,
+    _by_row,
+    None,
+    shows_saved=True,
+    is_head=True,
+)
+HEAD_TOPK = Operation(
+    "head_topk",
+    f"{_LINEAR} {_LEARNED} allowed?",
+    head_checks.check_head_topk,
+    _top,
+    None,
+    differentiable=False,
+    shows_saved=True,
+    is_head=True,
 )
 
-OPERATIONS = (LOSS, NET, SQUASH, GEV, NOISY)
+OPERATIONS = {
+    operation.name: operation
+    for operation in (LOSS, NOISY, NET, SQUASH, GEV, PROB, LOG_PROB, PREDICT, HEAD_LOSS, HEAD_TOPK)
+}
 
-PROB, LOG_PROB, PREDICT = PREDICTIONS = [
-    Operation(
-        name,
-        "Tensor input, Tensor? rows, Tensor? scalars, Tensor? link, Tensor? allowed",
-        check_prediction,
-        _conform_prediction,
-    )
-    for name in ("prob", "log_prob", "predict")
-]
+
+def row_loss_of(operands: Operands) -> Operation:
+    return LOSS if operands.sources is None else NOISY

@@ -1,64 +1,67 @@
 """What a backend makes of a call. `backends.py` has the contract."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..reference.noise_table import Table
+from .._options import Operands, Options
+from ..reference.noise_table import Lesson, NoiseCounts
+from .operations import Operation
 
-Operands = tuple[Any, ...]
-Gradients = tuple[Tensor | None, ...]
+Needs = frozenset[str]  # the operands whose gradients are wanted
+NO_NEEDS: Needs = frozenset()
+
+
+class Outcome(NamedTuple):
+    result: Tensor
+    saved: Tensor | None = None
+    gradients: Operands | None = None
 
 
 class Plan:
-    """Runs one operation on operands of one description."""
+    """Runs one operation on operands of one description. It keeps none of the tensors.
 
-    # Whether the gradients can come with the loss, through the last two methods. See `early.py`.
-    early = False
+    A forward pass that has the logits at hand can find the gradients early, for an upstream
+    gradient that it is told to expect. The backward pass then only has to scale them.
+    """
 
-    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
-        """The result, and `saved`."""
+    early = False  # whether this one can
+
+    def __init__(
+        self, operation: Operation, operands: Operands, options: Options, needs: Needs
+    ) -> None:
+        self.operation, self.options, self.needs = operation, options, needs
+
+    def forward(self, operands: Operands, upstream: Tensor | float | None = None) -> Outcome:
+        """With an `upstream` gradient, an `early` plan gives the gradients too.
+
+        That is 1, or under `options.overwrite` any scalar tensor.
+        """
         raise NotImplementedError
 
     def backward(
-        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        """A gradient, or None, for each operand."""
-        raise NotImplementedError
-
-    def forward_early(self, operands: Operands) -> tuple[Tensor, Any]:
-        """The loss, and whatever holds its gradients for an upstream gradient of 1."""
-        raise NotImplementedError
-
-    def backward_early(
-        self, grad: Tensor, prepared: Any, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        """The gradients for `grad`, made in place of those that were `prepared`."""
-        raise NotImplementedError
-
-    def predict(self, operands: Operands) -> Tensor:
-        """A prediction's result. Its plan has this method alone."""
+        self, grad: Tensor, saved: Tensor | None, operands: Operands, early: Operands | None = None
+    ) -> Operands:
+        """The gradients, which may be made in place of the `early` ones."""
         raise NotImplementedError
 
 
 class TablePlan:
-    """The steps of `reference/noise_table.py`, for batches of one size.
+    """The steps of `reference/noise_table.py`, for batches of one size. All is contiguous."""
 
-    The table's tensors are contiguous. So are `labels`, which are int64 and may be out of range.
-    `settle` comes straight after `tally`, which may leave the totals cleared for it.
-    """
+    def __init__(self, table: NoiseCounts, rows: int, dtype: torch.dtype) -> None:
+        self.dtype = dtype
 
-    def look_up(self, table: Table, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def look_up(self, table: NoiseCounts, labels: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
-    def tally(
-        self, table: Table, labels: Tensor, sources: Tensor, rates: Tensor, evidence: Tensor
-    ) -> Tensor:
+    def tally(self, table: NoiseCounts, lesson: Lesson, upstream: Tensor) -> None:
         raise NotImplementedError
 
-    def settle(self, table: Table, rows: Tensor) -> None:
+    def settle(self, table: NoiseCounts, sources: Tensor) -> None:
         raise NotImplementedError
 
 
@@ -70,13 +73,26 @@ def pattern(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T
     return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
-def empty_gradient(operand: Tensor) -> Tensor:
-    if operand.is_contiguous():
-        return torch.empty_like(operand)
-    return torch.empty_like(operand, memory_format=torch.contiguous_format)
+def empty_gradients(operands: Operands, needs: Needs, overwrite: bool = False) -> Operands:
+    gradients = {}
+    for name in needs:
+        operand = getattr(operands, name)
+        if overwrite and name == "input":
+            gradients[name] = operand
+        elif operand.is_contiguous():
+            gradients[name] = torch.empty_like(operand)
+        else:
+            gradients[name] = torch.empty_like(operand, memory_format=torch.contiguous_format)
+    return Operands(**gradients)
 
 
-def empty_gradients(operands: Operands, needs: Sequence[bool]) -> Gradients:
-    return tuple(
-        [empty_gradient(t) if need else None for t, need in zip(operands, needs, strict=False)]
-    )
+def scale_on_host(gradients: Operands, grad: Tensor) -> bool:
+    """Multiply early gradients in place, unless that would turn the ignored rows' zeros to NaN."""
+    factor = grad.item()
+    if factor != 1:
+        if not math.isfinite(factor):
+            return False
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(factor)
+    return True

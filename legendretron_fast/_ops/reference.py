@@ -1,6 +1,5 @@
 """The reference code behind the backends' interface."""
 
-from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,66 +7,53 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_labels
-from .._options import Options, accumulator, class_count
-from ..reference import gev, noisy, pipeline, prediction
-from ..reference.noise_table import Table, look_up, settle, tally
-from .operations import prediction_like
-from .plan import Gradients, Operands, Plan, TablePlan
-
-_TWINS: dict[str, Callable[..., Tensor]] = {
-    "loss": pipeline.loss,
-    "net": pipeline.net,
-    "squash": pipeline.squash,
-    "gev": gev.twin,
-    "noisy": noisy.loss,
-    "prob": prediction.prob,
-    "log_prob": prediction.log_prob,
-    "predict": prediction.predict,
-}
+from .._options import Operands, Options, accumulator, class_count
+from ..reference import noise_table, noisy, ranking
+from ..reference.head import with_logits
+from ..reference.noise_table import Lesson, NoiseCounts
+from .operations import HEAD_TOPK, LOSS, OPERATIONS, Operation, row_loss_of
+from .plan import Needs, Outcome, Plan, TablePlan
 
 
 def _without_autocast(input: Tensor) -> Any:
     return nullcontext() if input.is_meta else torch.autocast(input.device.type, enabled=False)
 
 
-def evaluate(operation: str, operands: Sequence[Any], options: Options) -> Tensor:
-    """The operation's result, differentiable to any order, with the kernels' dtypes."""
+def _widened(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if tensor is None or tensor.dtype is torch.bool:
+        return tensor
+    return tensor.to(dtype if tensor.is_floating_point() else torch.int64)
+
+
+def _map(name: str, operands: Operands, options: Options) -> Tensor:
+    return evaluate(OPERATIONS[name], operands, options).result
+
+
+def evaluate(operation: Operation, operands: Operands, options: Options) -> Outcome:
+    """The result, differentiable to any order and in the kernels' dtype, and what `saved` shows."""
     if options.shard is not None:
         raise NotImplementedError(
             "class-sharded losses run on the 'cpu' and 'triton' backends only, and have no "
             "double backward or torch.func transforms"
         )
-    input = operands[0]
-    dtype = accumulator(input.dtype)
-    wide = [
-        None if t is None else t.to(dtype if t.is_floating_point() else torch.int64)
-        for t in operands
-    ]
-    # After Triton's forward pass, as in a double backward, a bad label stays a NaN.
-    if operation == "loss" and not operands[1].is_floating_point() and options.backend != "triton":
-        check_labels(operands[1], class_count(input.shape[1], options), options.ignore_index)
-    with _without_autocast(input):
-        return _TWINS[operation](*wide, options).to(options.out_dtype or input.dtype)
-
-
-def predict(operation: str, operands: Sequence[Any], options: Options) -> Tensor:
-    """A prediction, with the kernels' dtypes."""
-    *floats, allowed = operands
-    input = floats[0]
-    wide = [None if t is None else t.to(accumulator(input.dtype)) for t in floats]
-    with _without_autocast(input):
-        result = _TWINS[operation](*wide, allowed, options)
-    return result.to(prediction_like(operation, input, options)[1])
-
-
-def saved_by(operation: str, operands: Sequence[Any], options: Options) -> Tensor:
-    """`saved`. A backward pass here needs none, so it holds only what the noise table reads."""
-    input = operands[0]
-    if operation != "noisy":
-        return input.new_empty(0)
-    x, labels, _, sources, _ = operands
-    wide = x.detach().to(accumulator(x.dtype))
-    return noisy.evidence(wide, labels, sources.long(), options).flatten()
+    dtype = operation.result(operands, options)[1]
+    with _without_autocast(operands.input):
+        if operation is HEAD_TOPK:
+            values, classes = ranking.topk(with_logits(operands, options), options, _map)
+            return Outcome(values.detach().to(dtype), classes)  # no_grad lets forward mode through
+        if operation.is_head:
+            operation, operands = row_loss_of(operands), with_logits(operands, options)
+        input, target = operands.input, operands.target
+        # After Triton's forward pass, as in a double backward, a bad label stays a NaN.
+        if operation is LOSS and not target.is_floating_point() and options.backend != "triton":
+            check_labels(target, class_count(input.shape[1], options), options.ignore_index)
+        wide = Operands(*[_widened(t, accumulator(input.dtype)) for t in operands])
+        assert operation.twin is not None
+        result = operation.twin(*operation.positional(wide), options).to(dtype)
+        if wide.sources is None:
+            return Outcome(result, wide.input.new_empty(0))
+        evidence = noisy.evidence(wide.input.detach(), target, wide.sources, options)
+        return Outcome(result, evidence.flatten())
 
 
 def _apart(tensor: Tensor) -> Tensor:
@@ -75,68 +61,45 @@ def _apart(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def pull_back(
-    function: Callable[[Sequence[Any]], Tensor],
-    grad: Tensor,
-    operands: Sequence[Any],
-    needs: Sequence[bool],
-) -> Gradients:
-    """Gradients of `function(operands)`, themselves differentiable when grad mode is on."""
+def differentiate(
+    operation: Operation, grad: Tensor, operands: Operands, options: Options, needs: Needs
+) -> Operands:
+    """The gradients, themselves differentiable when grad mode is on."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        own = [_apart(t) if need else t for t, need in zip(operands, needs, strict=False)]
-        result = function(own)
-    wanted = [t for t, need in zip(own, needs, strict=False) if need]
-    grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph))
-    return tuple(next(grads) if need else None for need in needs[: len(operands)])
-
-
-def differentiate(
-    operation: str, grad: Tensor, operands: Sequence[Any], options: Options, needs: Sequence[bool]
-) -> Gradients:
-    return pull_back(lambda own: evaluate(operation, own, options), grad, operands, needs)
+        own = {name: _apart(getattr(operands, name)) for name in sorted(needs)}
+        result = evaluate(operation, operands._replace(**own), options).result
+    with _without_autocast(grad):
+        grads = torch.autograd.grad(result, list(own.values()), grad, create_graph=create_graph)
+    return Operands(**dict(zip(own, grads, strict=True)))
 
 
 class _Plan(Plan):
-    def __init__(self, operation: str, options: Options) -> None:
-        self.operation, self.options = operation, options
-
-    def forward(self, operands: Operands, differentiable: bool) -> tuple[Tensor, Tensor]:
-        call = self.operation, operands, self.options
-        return evaluate(*call), saved_by(*call)
+    def forward(self, operands: Operands, upstream: Tensor | float | None = None) -> Outcome:
+        return evaluate(self.operation, operands, self.options)
 
     def backward(
-        self, grad: Tensor, saved: Tensor, operands: Operands, needs: Sequence[bool]
-    ) -> Gradients:
-        return differentiate(self.operation, grad, operands, self.options, needs)
-
-    def predict(self, operands: Operands) -> Tensor:
-        return predict(self.operation, operands, self.options)
-
-
-def plan(operation: str, operands: Operands, options: Options) -> Plan:
-    return _Plan(operation, options)
+        self, grad: Tensor, saved: Tensor | None, operands: Operands, early: Operands | None = None
+    ) -> Operands:
+        grads = differentiate(self.operation, grad, operands, self.options, self.needs)
+        if self.options.overwrite and grads.input is not None:
+            return grads._replace(input=operands.input.copy_(grads.input))
+        return grads
 
 
-def saved_size(operation: str, operands: Operands, options: Options) -> int:
-    return noisy.evidence_size(*operands[3].shape) if operation == "noisy" else 0
+plan = _Plan
 
 
-class _TablePlan(TablePlan):
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-
-    def look_up(self, table: Table, labels: Tensor) -> tuple[Tensor, Tensor]:
-        return look_up(table, labels, self.dtype)
-
-    def tally(
-        self, table: Table, labels: Tensor, sources: Tensor, rates: Tensor, evidence: Tensor
-    ) -> Tensor:
-        return tally(table, labels, sources, rates, evidence)
-
-    def settle(self, table: Table, rows: Tensor) -> None:
-        settle(table, rows)
+def saved_size(operation: Operation, operands: Operands, options: Options) -> int:
+    return 0 if operands.sources is None else noisy.evidence_size(operands.sources)
 
 
-def table_plan(table: Table, rows: int, dtype: torch.dtype) -> TablePlan:
-    return _TablePlan(dtype)
+class NoiseTablePlan(TablePlan):
+    def look_up(self, table: NoiseCounts, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return noise_table.look_up(table, labels, self.dtype)
+
+    def tally(self, table: NoiseCounts, lesson: Lesson, upstream: Tensor) -> None:
+        noise_table.tally(table, lesson, upstream)
+
+    def settle(self, table: NoiseCounts, sources: Tensor) -> None:
+        noise_table.settle(table, sources[:, 0])

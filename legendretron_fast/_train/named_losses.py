@@ -43,7 +43,7 @@ _LOSSES = {
     "weston_watkins": _Entry(WestonWatkinsLoss),
     "crammer_singer": _Entry(CrammerSingerLoss),
     "lee_lin_wahba": _Entry(LeeLinWahbaLoss),
-    "noisy_label": _Entry(NoisyLabelLoss, fixed={"sync": False}),  # a fit is one process's own
+    "noisy_label": _Entry(NoisyLabelLoss),
 }
 NAMES = tuple(_LOSSES)
 

@@ -78,7 +78,7 @@ def _problem(
         criterion.backend = "reference"
         with torch.enable_grad():
             for shift in range(4):
-                criterion(3 * x, y.roll(shift))
+                criterion((3 * x).requires_grad_(), y.roll(shift)).sum().backward()
         criterion.backend = backend
     return criterion.to(device), x.to(device), y.to(device)
 

@@ -27,7 +27,7 @@ def shard_classes(
     `DistributedDataParallel` and the optimiser's constructor.
 
     Args:
-        loss: a `CrossEntropyLoss`, `LegendreTronLoss` or `CanonicalLinkLoss`.
+        loss: a `CrossEntropyLoss`, `LegendreTronLoss`, `CanonicalLinkLoss` or `NoisyLabelLoss`.
         across: a one-dimensional `DeviceMesh`, which turns the loss's parameters into DTensors, or
             a process group, which leaves them plain. None is the default group.
         local_logits: with a process group, how many logits this rank holds, in rank order. Only

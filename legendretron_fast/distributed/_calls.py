@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._core.checks import check_float, check_loss
+from .._core.head_checks import check_head_loss, check_head_topk
 from .._core.shapes import as_rows
-from .._head.checks import checked
-from .._head.chunks import Head, Plan
-from .._options import TRAITS, Options, Shard
-from ..modules.start import paper
+from .._options import TRAITS, Operands, Options, Shard
+from ..functional._head import as_head_rows
+from ..modules.init import paper
 from ._peers import Peers, Report
 
 
@@ -105,8 +105,8 @@ def _facts(loss: Any, call: str, rows: Tensor, target: Tensor | None, *others: A
     }
 
 
-def logits_call(loss: Any, input: Any, target: Any, call: str) -> tuple[Any, Options]:
-    """Local (logits, target, class weights, rows, scalars, link), and options with the shard."""
+def logits_call(loss: Any, input: Any, target: Any, call: str) -> tuple[Operands, Options]:
+    """Local operands, and options with the shard."""
     peers = loss._peers
 
     def prepare() -> tuple[Any, Report]:
@@ -119,31 +119,38 @@ def logits_call(loss: Any, input: Any, target: Any, call: str) -> tuple[Any, Opt
         rows, labels, _ = as_rows(x, y, dim)
         stand_in = rows.new_empty((), dtype=torch.int64).expand(len(rows))
         if rows.shape[1]:  # the handshake has a better message for an empty shard
-            check_loss(rows, stand_in if y is None else labels, *own, _provisional(loss, total))
-        return (x, y, *own), Report(rows.shape[1], total, _facts(loss, call, rows, labels, *own))
+            checked = Operands(rows, stand_in if y is None else labels, *own)
+            check_loss(checked, _provisional(loss, total))
+        report = Report(rows.shape[1], total, _facts(loss, call, rows, labels, *own))
+        return Operands(x, y, *own), report
 
     operands, sizes = peers.agree(prepare)
     return operands, loss._options()._replace(shard=peers.shard(sizes))
 
 
 def head_call(
-    loss: Any, given: Head, chunk_rows: int | None, k: int | None, ruling: bool
-) -> tuple[Head, Plan]:
-    """`_head.checks.checked`, for a sharded weight."""
+    loss: Any, given: Operands, has_target: bool, chunk_rows: int | None, k: int
+) -> tuple[Operands, Options]:
+    """`as_head_rows`, for a sharded weight."""
     peers = loss._peers
 
     def prepare() -> tuple[Any, Report]:
-        total, weight = _total(loss, "weight", given.weight, 0), given.weight
-        weight, bias = local(peers, "weight", weight, 0), local(peers, "bias", given.bias, 0)
+        total = _total(loss, "weight", given.head_weight, 0)
+        weight = local(peers, "weight", given.head_weight, 0)
+        bias = local(peers, "bias", given.head_bias, 0)
         if isinstance(weight, Tensor) and weight.shape[:1] == (0,):
             return None, Report(0, total, {})
-        features = _whole(peers, "features", given.features)
-        head = Head(features, weight, bias, _target(peers, given.target, -1), *_own(loss))
-        head, plan = checked(head, _provisional(loss, total), chunk_rows, None, k)
-        facts = _facts(loss, "LinearLoss", head.features, head.target, *head[1:3], *head[4:])
-        facts |= {"the features' width": weight.shape[1], "the logits' dtype": plan.dtype}
-        facts |= {"chunk_rows": chunk_rows, "k": k, "whether allowed is given": ruling}
-        return (head, plan), Report(len(weight), total, facts)
+        features, own = _whole(peers, "features", given.input), _own(loss)
+        target = _target(peers, given.target, -1)
+        operands = Operands(features, target, *own, head_weight=weight, head_bias=bias)
+        provisional = _provisional(loss, total)
+        operands, options = as_head_rows(operands, provisional, has_target, chunk_rows=chunk_rows)
+        (check_head_loss if has_target else check_head_topk)(operands, options)
+        facts = _facts(loss, "LinearLoss", operands.input, operands.target, weight, bias, *own)
+        facts |= {"the features' width": weight.shape[1], "the logits' dtype": options.logits_dtype}
+        facts |= {"chunk_rows": chunk_rows, "k": k}
+        facts |= {"whether allowed is given": given.allowed is not None}
+        return (operands, options), Report(len(weight), total, facts)
 
-    (head, plan), sizes = peers.agree(prepare)
-    return head, plan._replace(options=plan.options._replace(shard=peers.shard(sizes)))
+    (operands, options), sizes = peers.agree(prepare)
+    return operands, options._replace(shard=peers.shard(sizes), k=k)

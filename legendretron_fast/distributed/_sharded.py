@@ -12,15 +12,19 @@ from torch.nn.utils.parametrize import is_parametrized
 from .._core.allowed import expanded
 from .._core.checks import check_count
 from .._core.shapes import as_rows
-from .._head import top
-from .._head.chunks import Head, Plan
-from .._options import MAX_CLASSES, TRAITS, class_count
+from .._ops.dispatch import run
+from .._ops.operations import OPERATIONS
+from .._options import MAX_CLASSES, TRAITS, Operands, Options, class_count
 from ..functional._rows import row_loss
 from ..modules.base import MulticlassLoss
-from ..modules.noisy import NoisyLabelLoss
-from ..modules.start import paper, streamed
+from ..modules.init import paper, streamed
+from ..reference import ranking
 from . import _calls, _state
 from ._peers import Peers, Report
+
+
+def _map(name: str, operands: Operands, options: Options) -> Tensor:
+    return run(OPERATIONS[name], operands, options)[0]
 
 
 class Sharded(MulticlassLoss):
@@ -36,13 +40,12 @@ class Sharded(MulticlassLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         operands, options = _calls.logits_call(self, input, target, "loss")
         if paper.is_due(self):
-            x, y, _, rows, scalars, _ = operands
-            flat, labels, _ = as_rows(x, y, self.class_dim)
-            streamed.initialise(self, rows, scalars, [(slice(None), flat)], labels, options)
+            flat, labels, _ = as_rows(operands.input, operands.target, self.class_dim)
+            batch = [(slice(None), flat)]
+            streamed.initialise(self, operands.rows, operands.scalars, batch, labels, options)
             # A DTensor's local view is stale once it has been written to.
             operands, options = _calls.logits_call(self, input, target, "loss")
-        x, y, weight, rows, scalars, link = operands
-        return row_loss(x, y, weight, rows, scalars, link, options, self.class_dim)
+        return row_loss(operands, options, self.class_dim, self.running_table, self.training)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -52,15 +55,15 @@ class Sharded(MulticlassLoss):
         Like the labels, `allowed` covers all classes and is the same on every rank.
         """
         call = "predict" if allowed is None else "predict with allowed"
-        (x, _, _, rows, scalars, _), options = _calls.logits_call(self, input, None, call)
-        flat, _, shape = as_rows(x, None, self.class_dim)
-        z = top.scores(flat, rows, scalars, options)
+        operands, options = _calls.logits_call(self, input, None, call)
+        flat, _, shape = as_rows(x := operands.input, None, self.class_dim)
+        z = ranking.scores(operands._replace(input=flat), options, _map)
         if allowed is None:
-            return top.best(z, 1, options.shard)[1].view(shape)
+            return ranking.best(z, 1, options.shard)[1].view(shape)
         whole, dim = list(x.shape), self._dim(x)
         whole[dim] = class_count(flat.shape[1], options)
         allowed = as_rows(self._expanded(allowed, x, whole, dim), None, dim)[0]
-        return top.best_allowed(z, allowed, 1, options.shard)[2].view(shape)
+        return ranking.best_allowed(z, allowed, 1, options.shard)[2].view(shape)
 
     def _expanded(self, allowed: Tensor, *rest: Any) -> Tensor:
         """`expanded`, which raises on every rank if one's mask is bad or differs."""
@@ -77,9 +80,9 @@ class Sharded(MulticlassLoss):
         return method(*arguments)
 
     def _prepare_head(
-        self, head: Head, chunk_rows: int | None, k: int | None, ruling: bool
-    ) -> tuple[Head, Plan]:
-        return _calls.head_call(self, head, chunk_rows, k, ruling)
+        self, given: Operands, has_target: bool, chunk_rows: int | None, k: int
+    ) -> tuple[Operands, Options]:
+        return _calls.head_call(self, given, has_target, chunk_rows, k)
 
     def _refuse(self, input: Tensor, **options: Any) -> NoReturn:
         raise NotImplementedError(
@@ -98,7 +101,7 @@ class Sharded(MulticlassLoss):
         """Draw the parameters whole on the first rank, and split them. Every rank calls this."""
         own = dict(self.named_parameters(recurse=False))
         if not own:
-            return
+            return getattr(self._unsharded, "reset_parameters", lambda _: None)(self)
         whole = object.__new__(self._unsharded)
         nn.Module.__init__(whole)
         vars(whole).update({**vars(self), **vars(whole)})  # the settings, and no parameter or hook
@@ -136,13 +139,9 @@ def _sharded_class(unsharded: type) -> type:
 def _report(loss: Any, peers: Peers, local_logits: int | None) -> tuple[None, Report]:
     if not (isinstance(loss, MulticlassLoss) and TRAITS[loss._options().loss].normalised):
         raise TypeError(
-            "loss must be a CrossEntropyLoss, LegendreTronLoss or CanonicalLinkLoss of "
-            f"legendretron_fast; got {type(loss).__module__}.{type(loss).__name__}"
-        )
-    if isinstance(loss, NoisyLabelLoss):
-        raise TypeError(
-            "a NoisyLabelLoss cannot be sharded by class: the classes that a label may come from "
-            "lie on any rank. LinearLoss holds no logits, and CanonicalLinkLoss can be sharded"
+            "loss must be a CrossEntropyLoss, LegendreTronLoss, CanonicalLinkLoss or "
+            "NoisyLabelLoss of legendretron_fast; got "
+            f"{type(loss).__module__}.{type(loss).__name__}"
         )
     if isinstance(loss, Sharded) or any(isinstance(p, DTensor) for p in loss.parameters()):
         raise ValueError("loss is sharded already; call shard_classes once, before fully_shard")
@@ -178,6 +177,8 @@ def shard(loss: Any, across: object, local_logits: int | None) -> None:
         setattr(loss, name, nn.Parameter(part, p.requires_grad))
     if loss.weight is not None:
         loss.weight = peers.first_ranks(loss.weight)
+    if (table := loss.running_table) is not None:
+        table.counts = type(table.counts)(*map(peers.first_ranks, table.counts))
     loss.__class__ = _sharded_class(loss.__class__)
     loss._peers, loss._sizes = peers, sizes
     if peers.mesh is None:

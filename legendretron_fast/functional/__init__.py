@@ -3,7 +3,7 @@
 from .cross_entropy import cross_entropy
 from .gev import gev_loss, gev_prob
 from .learned import canonical_link_loss, canonical_log_prob, legendretron_loss, monotone_net
-from .noisy import noisy_label_loss
+from .noisy import noisy_label_loss, online_noisy_label_loss
 from .sparse import entmax, entmax_loss, sparsemax, sparsemax_loss
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "legendretron_loss",
     "monotone_net",
     "noisy_label_loss",
+    "online_noisy_label_loss",
     "sparsemax",
     "sparsemax_loss",
 ]

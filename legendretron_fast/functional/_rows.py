@@ -6,10 +6,10 @@ from torch import Tensor
 from .._core.allowed import expanded
 from .._core.checks import FLOATS
 from .._core.shapes import as_rows, class_dim
-from .._ops import predictions
-from .._ops.operations import LOSS, PREDICT, Operation
-from .._options import Options, class_count
-from ..autograd import _apply
+from .._ops.dispatch import run
+from .._ops.operations import LOSS, NOISY, PREDICT, Operation
+from .._ops.running_table import RunningTable, run_with_table
+from .._options import Operands, Options, class_count
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:
@@ -34,65 +34,59 @@ def with_result_dtype(options: Options, input: Tensor, *others: Tensor | None) -
 
 
 def row_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    rows: Tensor | None,
-    scalars: Tensor | None,
-    link: Tensor | None,
+    operands: Operands,
     options: Options,
     dim: int = 1,
+    table: RunningTable | None = None,
+    learns: bool = False,
 ) -> Tensor:
-    """`FusedLoss`, over all of `nn.CrossEntropyLoss`'s shapes, with the classes along `dim`."""
-    shape = None
+    """A row loss, over all of `nn.CrossEntropyLoss`'s shapes, with the classes along `dim`."""
+    input, target, shape = operands.input, operands.target, None
     if not (isinstance(input, Tensor) and input.dim() == 2 and type(dim) is int and dim in (1, -1)):
         input, target, shape = as_rows(input, target, dim)
+        operands = operands._replace(input=input, target=target)
     if isinstance(target, Tensor) and target.is_floating_point():
-        options = with_result_dtype(options, input, target, weight)
+        options = with_result_dtype(options, input, target, operands.weight)
     elif input.dtype is not torch.float32:
         options = with_result_dtype(options, input)
-    loss = _apply(LOSS, (input, target, weight, rows, scalars, link), options)
+    if table is None:
+        loss = run(LOSS, operands, options)[0]
+    else:
+        loss = run_with_table(NOISY, operands, options, table, learns)
     return loss if shape is None or options.reduction != "none" else loss.view(shape)
 
 
 def row_map(
-    operation: Operation,
-    input: Tensor,
-    parameters: tuple[Tensor | None, ...],
-    options: Options,
-    dim: int | None = None,
+    operation: Operation, operands: Operands, options: Options, dim: int | None = None
 ) -> Tensor:
     """`FusedNet` or `FusedSquash` along `dim`, which is by default where a loss has its classes."""
+    input = operands.input
     default = class_dim(input)
     dim = default if dim is None else dim
     moved = input.movedim(dim, -1)
     rows = moved.unsqueeze(0).flatten(0, -2)
-    result = _apply(operation, (rows, *parameters), with_result_dtype(options, input))
+    result = run(operation, operands._replace(input=rows), with_result_dtype(options, input))[0]
     return result.view(moved.shape).movedim(-1, dim)
 
 
 def row_prediction(
-    operation: Operation,
-    input: Tensor,
-    learned: tuple[Tensor | None, ...],
-    allowed: Tensor | None,
-    options: Options,
-    dim: int,
+    operation: Operation, operands: Operands, options: Options, dim: int, how: str
 ) -> Tensor:
-    """A fused prediction along `dim`, from the net's rows and scalars and the link."""
+    """A fused prediction along `dim`, in the mode `how`."""
+    input, allowed = operands.input, operands.allowed
     rows, others = input, None
     if not (input.dim() == 2 and dim == 1):
         rows, _, others = as_rows(input, None, dim)
     options = with_result_dtype(options, input)
     if allowed is not None:
-        operation.check(rows, *learned, None, options)  # a fault of the logits' comes first
+        operation.check(operands._replace(input=rows, allowed=None), options)  # the logits' first
         shape = list(input.shape)
         shape[dim] = class_count(shape[dim], options)
         allowed = as_rows(expanded(allowed, input, shape, dim), None, dim)[0]
-    result = predictions.run(operation, (rows, *learned, allowed), options)
+    result = run(operation, operands._replace(input=rows, allowed=allowed), options, how)[0]
     if others is None:
         return result
     if operation is PREDICT:
         return result.view(others)
     result = result.view(*others, result.shape[1]).movedim(-1, dim)
-    return result.contiguous() if learned[-1] is None else result  # as torch's softmax has it
+    return result.contiguous() if operands.link is None else result  # as torch's softmax has it

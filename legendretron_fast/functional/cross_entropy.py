@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._core.torch_state import legacy_reduction
-from .._options import Options
+from .._options import Operands, Options
 from ._rows import row_loss
 
 
@@ -49,4 +49,4 @@ def cross_entropy(
         softcap=softcap,
         backend=backend,
     )
-    return row_loss(input, target, weight, None, None, None, options, class_dim)
+    return row_loss(Operands(input, target, weight), options, class_dim)

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from .._core.checks import check_float, check_xi
+from .._ops.dispatch import run
 from .._ops.operations import GEV
-from .._options import Options, accumulator
-from ..autograd import _apply
+from .._options import Operands, Options, accumulator
 from ..reference import gev
 from ._rows import with_result_dtype
 
@@ -38,9 +38,8 @@ def gev_loss(
     """
     check_float("input", input, input)
     options = Options(reduction=reduction, backend=backend, xi=xi)
-    return _apply(
-        GEV, (input, target, weight, pos_weight), with_result_dtype(options, input, target)
-    )
+    operands = Operands(input, target, weight, pos_weight=pos_weight)
+    return run(GEV, operands, with_result_dtype(options, input, target))[0]
 
 
 def gev_prob(input: Tensor, xi: float) -> Tensor:

@@ -1,9 +1,6 @@
 """The losses and maps that have parameters: the monotone net and the canonical link."""
 
-import functools
-import warnings
-from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,30 +8,13 @@ from torch import Tensor
 from .._core.checks import check_float, check_positive
 from .._ops.backends import on_host
 from .._ops.operations import NET, SQUASH
-from .._options import Options
+from .._options import Operands, Options
 from ._rows import row_loss, row_map
 
-_Arguments = ParamSpec("_Arguments")
 
-
-def _asks_for_learn_scale(function: Callable[_Arguments, Tensor]) -> Callable[_Arguments, Tensor]:
-    """Warn when `learn_scale` is left out: the module's default is not the function's."""
-    message = (
-        f"{function.__name__} takes learn_scale=True by default, but LegendreTronLoss takes False "
-        "unless init='paper', and then the same parameters give another result. Pass "
-        "learn_scale=criterion.learn_scale."
-    )
-
-    @functools.wraps(function)
-    def asking(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Tensor:
-        if "learn_scale" not in kwargs and not torch.compiler.is_compiling():
-            warnings.warn(message, stacklevel=2)
-        return function(*args, **kwargs)
-
-    return asking
-
-
-def _stack_link(pairs: tuple[Tensor, Tensor], backend: str) -> Tensor:
+def _stack_link(pairs: tuple[Any, Any], backend: str, raw_link: Tensor | None = None) -> Tensor:
+    if raw_link is not None:
+        raise ValueError("give the link's weights and rates, or raw_link, but not both")
     weights, rates = pairs
     check_float("the link's weights", weights, weights)
     check_float("the link's rates", rates, rates)
@@ -49,7 +29,6 @@ def _stack_link(pairs: tuple[Tensor, Tensor], backend: str) -> Tensor:
     return link
 
 
-@_asks_for_learn_scale
 def monotone_net(
     input: Tensor,
     rows: Tensor,
@@ -57,7 +36,7 @@ def monotone_net(
     *,
     width: int = 2,
     centered: bool = True,
-    learn_scale: bool = True,
+    learn_scale: bool = False,
     dim: int = -1,
     backend: str = "auto",
 ) -> Tensor:
@@ -72,8 +51,7 @@ def monotone_net(
         width: the module's.
         centered: makes the net's units blind to a constant added to a row that has no mask. The
             paper's "softmax+" has it off.
-        learn_scale: the module's. Always pass it: its default is not the module's, and leaving it
-            out warns.
+        learn_scale: the module's.
         dim: the dimension of the classes.
         backend: as in `CrossEntropyLoss`.
 
@@ -86,7 +64,7 @@ def monotone_net(
 
     Example:
         >>> net, logits = lf.LegendreTronLoss(5), torch.randn(8, 5)
-        >>> z = lf.functional.monotone_net(logits, net.rows, net.scalars, learn_scale=False)
+        >>> z = lf.functional.monotone_net(logits, net.rows, net.scalars)
         >>> torch.allclose(z, net.net(logits))
         True
     """
@@ -96,10 +74,9 @@ def monotone_net(
         width=width,
         learn_scale=learn_scale,
     )
-    return row_map(NET, input, (rows, scalars), options, dim)
+    return row_map(NET, Operands(input, rows=rows, scalars=scalars), options, dim)
 
 
-@_asks_for_learn_scale
 def legendretron_loss(
     input: Tensor,
     target: Tensor,
@@ -107,9 +84,10 @@ def legendretron_loss(
     scalars: Tensor,
     *,
     width: int = 2,
-    learn_scale: bool = True,
+    learn_scale: bool = False,
     squash: str = "softmax",
     link: tuple[Tensor, Tensor] | None = None,
+    raw_link: Tensor | None = None,
     objective: str = "likelihood",
     weight: Tensor | None = None,
     ignore_index: int = -100,
@@ -124,9 +102,10 @@ def legendretron_loss(
 
     Args:
         input, target: as in `LegendreTronLoss`.
-        rows, scalars, width, learn_scale: as in `monotone_net`. Always pass `learn_scale`.
+        rows, scalars, width, learn_scale: as in `monotone_net`.
         squash, objective: as in `LegendreTronLoss`.
         link: for `squash="canonical"` alone, its `weights` (terms) and `rates` (terms).
+        raw_link: in place of `link`, the module's parameter `link`.
         weight, ignore_index, reduction, label_smoothing, z_loss, softcap, class_dim, backend: as in
             `CrossEntropyLoss`.
 
@@ -139,9 +118,7 @@ def legendretron_loss(
 
     Example:
         >>> net, logits, labels = lf.LegendreTronLoss(5), torch.randn(8, 5), torch.randint(5, (8,))
-        >>> loss = lf.functional.legendretron_loss(
-        ...     logits, labels, net.rows, net.scalars, learn_scale=net.learn_scale
-        ... )
+        >>> loss = lf.functional.legendretron_loss(logits, labels, net.rows, net.scalars)
         >>> torch.allclose(loss, net(logits, labels))
         True
     """
@@ -155,18 +132,21 @@ def legendretron_loss(
         backend=backend,
         width=width,
         objective=objective,
+        pinned=link is None,
         learn_scale=learn_scale,
     )
-    pairs = None if link is None else _stack_link(link, backend)
-    return row_loss(input, target, weight, rows, scalars, pairs, options, class_dim)
+    if link is not None:
+        raw_link = _stack_link(link, backend, raw_link)
+    return row_loss(Operands(input, target, weight, rows, scalars, raw_link), options, class_dim)
 
 
 def canonical_link_loss(
     input: Tensor,
     target: Tensor,
-    weights: Tensor,
-    rates: Tensor,
+    weights: Tensor | None = None,
+    rates: Tensor | None = None,
     *,
+    raw_link: Tensor | None = None,
     objective: str = "likelihood",
     weight: Tensor | None = None,
     ignore_index: int = -100,
@@ -182,6 +162,7 @@ def canonical_link_loss(
     Args:
         input, target: as in `cross_entropy`.
         weights, rates: each (terms), for 1 to 8 terms.
+        raw_link: in place of those two, the parameter `link` of a `CanonicalLinkLoss`.
         objective: as in `CanonicalLinkLoss`. Under "fenchel_young" the pairs still take the
             likelihood's gradient: minimising a Fenchel-Young loss over its own entropy would
             collapse the entropy.
@@ -201,6 +182,7 @@ def canonical_link_loss(
         >>> lf.functional.canonical_link_loss(torch.zeros(1, 2), torch.tensor([0]), weights, rates)
         tensor(0.6931)
     """
+    pinned = weights is None and rates is None and raw_link is not None
     options = Options(
         loss="canonical",
         reduction=reduction,
@@ -210,17 +192,10 @@ def canonical_link_loss(
         softcap=softcap,
         backend=backend,
         objective=objective,
+        pinned=pinned,
     )
-    return row_loss(
-        input,
-        target,
-        weight,
-        None,
-        None,
-        _stack_link((weights, rates), backend),
-        options,
-        class_dim,
-    )
+    link = raw_link if pinned else _stack_link((weights, rates), backend, raw_link)
+    return row_loss(Operands(input, target, weight, link=link), options, class_dim)
 
 
 def canonical_log_prob(
@@ -247,4 +222,6 @@ def canonical_log_prob(
         tensor([0.2689, 0.7311])
     """
     options = Options(loss="canonical", backend=backend)
-    return row_map(SQUASH, input, (_stack_link((weights, rates), backend),), options, dim)
+    return row_map(
+        SQUASH, Operands(input, link=_stack_link((weights, rates), backend)), options, dim
+    )

@@ -1,15 +1,16 @@
-"""The noisy-label loss at a given table."""
+"""The noisy-label loss, at a given table or at one that learns."""
 
 import torch
 from torch import Tensor
 
-from .._core.checks import check_float, check_hard_labels, check_slots
-from .._core.shapes import as_rows
+from .._core.checks import check_float, check_loss, check_slots
+from .._core.shapes import as_rows, check_classes
 from .._core.torch_state import readable
-from .._ops.operations import LOSS
-from .._options import Options, accumulator
-from ..autograd import _apply_noisy
-from ._rows import with_result_dtype
+from .._ops.dispatch import run
+from .._ops.operations import NOISY
+from .._ops.running_table import RunningTable
+from .._options import Operands, Options, accumulator
+from ._rows import row_loss, with_result_dtype
 
 
 def _check_range(name: str, values: Tensor, low: int, high: int) -> None:
@@ -82,7 +83,11 @@ def noisy_label_loss(
         >>> lf.functional.noisy_label_loss(logits, label, sources, rates)  # −log 0.4
         tensor(0.9163)
     """
-    check_hard_labels(target)
+    if isinstance(target, Tensor) and target.is_floating_point():
+        raise TypeError(
+            f"noisy_label_loss takes integer labels, got a target of {target.dtype}; "
+            "NoisyLabelLoss takes probabilities too"
+        )
     input, target, shape = as_rows(input, target, class_dim)
     options = Options(
         reduction=reduction,
@@ -91,9 +96,9 @@ def noisy_label_loss(
         softcap=softcap,
         backend=backend,
     )
-    LOSS.check(input, target, weight, None, None, None, options)
+    check_loss(Operands(input, target, weight), options)
     classes = input.shape[1]
-    check_slots(input, sources, rates, classes, 0)
+    check_slots(input, sources, rates, (classes,), (0,))
     sources, rates = sources.long(), rates.to(accumulator(input.dtype))
     _check_range("sources", sources, -1, classes - 1)
     _check_range("rates", rates, 0, 1)
@@ -101,6 +106,56 @@ def noisy_label_loss(
         [rates, _by_label("floor", floor, rates), _by_label("plain", plain, rates)], 1
     )
     labels = target.long().clamp(0, classes - 1)  # the loss itself sees to the others
-    operands = input, target, weight, sources[labels], rates[labels]
-    loss = _apply_noisy(operands, with_result_dtype(options, input))[0]
+    operands = Operands(input, target, weight, sources=sources[labels], rates=rates[labels])
+    loss = run(NOISY, operands, with_result_dtype(options, input))[0]
     return loss.view(shape) if reduction == "none" else loss
+
+
+def online_noisy_label_loss(
+    input: Tensor,
+    target: Tensor,
+    table: RunningTable,
+    *,
+    training: bool = True,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    class_dim: int = 1,
+    backend: str = "auto",
+) -> Tensor:
+    """The loss of `NoisyLabelLoss`, whose errors it raises.
+
+    It is to that module what `F.batch_norm` is to `nn.BatchNorm1d`: it updates the table in place.
+
+    Args:
+        input, target: as in `cross_entropy`.
+        table: a `NoisyLabelLoss`'s `running_table`.
+        training: whether the table learns from this call's backward pass.
+        weight, ignore_index, reduction, label_smoothing, z_loss, softcap, class_dim, backend: as in
+            `CrossEntropyLoss`.
+
+    Returns:
+        A scalar (), or the labels' shape under `reduction="none"`.
+
+    Example:
+        >>> criterion, logits, labels = lf.NoisyLabelLoss(2), torch.zeros(1, 2), torch.tensor([0])
+        >>> lf.functional.online_noisy_label_loss(logits, labels, criterion.running_table)
+        tensor(0.6931)
+    """
+    if not isinstance(table, RunningTable):
+        raise TypeError(
+            f"table must be a NoisyLabelLoss's running_table, got {type(table).__name__}"
+        )
+    check_classes(input, class_dim, table.classes)
+    options = Options(
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        backend=backend,
+    )
+    return row_loss(Operands(input, target, weight), options, class_dim, table, training)

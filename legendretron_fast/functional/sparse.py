@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._ops.operations import SQUASH
-from .._options import Options
+from .._options import Operands, Options
 from ._rows import row_loss, row_map
 
 
@@ -27,9 +27,8 @@ def entmax(input: Tensor, alpha: float = 1.5, *, dim: int = -1, backend: str = "
         >>> lf.functional.entmax(torch.tensor([1.0, 0.0, -2.0]))
         tensor([0.8307, 0.1693, 0.0000])
     """
-    return row_map(
-        SQUASH, input, (None,), Options(loss="entmax", backend=backend, alpha=alpha), dim
-    )
+    options = Options(loss="entmax", backend=backend, alpha=alpha)
+    return row_map(SQUASH, Operands(input), options, dim)
 
 
 def sparsemax(input: Tensor, *, dim: int = -1, backend: str = "auto") -> Tensor:
@@ -84,7 +83,7 @@ def entmax_loss(
         backend=backend,
         alpha=alpha,
     )
-    return row_loss(input, target, weight, None, None, None, options, class_dim)
+    return row_loss(Operands(input, target, weight), options, class_dim)
 
 
 def sparsemax_loss(
@@ -122,4 +121,4 @@ def sparsemax_loss(
         backend=backend,
         alpha=2.0,
     )
-    return row_loss(input, target, weight, None, None, None, options, class_dim)
+    return row_loss(Operands(input, target, weight), options, class_dim)

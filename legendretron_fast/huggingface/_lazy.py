@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.head_checks import autocasting
 from .._core.torch_state import PLAIN
-from .._head.checks import autocasting
 from ._tagged import Tagged, name_of, substitute, untagged
 
 _METADATA = {"shape", "size", "dim", "ndim", "len", "numel", "dtype", "is_floating_point"}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._core.checks import check_choice, check_float
 from .._core.versioned import Versioned
 from .._options import accumulator
-from ..modules.start.draw import write_back
+from ..modules.init.draw import write_back
 from ..modules.watch import watch
 from ..reference.targets import reduce
 from ._checks import check_number, check_tensor, poison, result_dtype

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from .._options import Options
+from .._options import Operands, Options
 from ..functional._rows import row_loss
 from ..modules.base import MulticlassLoss
 
@@ -40,7 +40,7 @@ def weston_watkins_loss(
         softcap=softcap,
         backend=backend,
     )
-    return row_loss(input, target, weight, None, None, None, options, class_dim)
+    return row_loss(Operands(input, target, weight), options, class_dim)
 
 
 def crammer_singer_loss(
@@ -74,7 +74,7 @@ def crammer_singer_loss(
         softcap=softcap,
         backend=backend,
     )
-    return row_loss(input, target, weight, None, None, None, options, class_dim)
+    return row_loss(Operands(input, target, weight), options, class_dim)
 
 
 def lee_lin_wahba_loss(
@@ -108,7 +108,14 @@ def lee_lin_wahba_loss(
         softcap=softcap,
         backend=backend,
     )
-    return row_loss(input, target, weight, None, None, None, options, class_dim)
+    return row_loss(Operands(input, target, weight), options, class_dim)
+
+
+_FUNCTIONS = {
+    "weston_watkins": weston_watkins_loss,
+    "crammer_singer": crammer_singer_loss,
+    "lee_lin_wahba": lee_lin_wahba_loss,
+}
 
 
 class _HingeLoss(MulticlassLoss):
@@ -126,6 +133,18 @@ class _HingeLoss(MulticlassLoss):
     ) -> None:
         super().__init__(weight, ignore_index, reduction, 0.0, 0.0, softcap, backend, class_dim)
         self._validate()
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _FUNCTIONS[self._loss](
+            input,
+            target,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            softcap=self.softcap,
+            class_dim=self.class_dim,
+            backend=self.backend,
+        )
 
     def _options(self) -> Options:
         return self._options_of(self._loss)

@@ -8,27 +8,27 @@ from torch import Tensor
 from .._core import shapes
 from .._core.allowed import best_class
 from .._core.checks import FLOATS, check_count, check_options
-from .._core.torch_state import Loss
+from .._core.torch_state import TorchLoss
 from .._core.versioned import LoadsWhole
-from .._head.autograd import head_loss
-from .._head.chunks import Head, Plan
+from .._ops.running_table import RunningTable
 from .._options import MAX_CLASSES, Options
-from ..functional._rows import row_loss
 
 # The net's rows and scalars, and the canonical link's raw parameters.
 Learned = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-class MulticlassLoss(Loss, LoadsWhole):
+class MulticlassLoss(TorchLoss, LoadsWhole):
     """A loss on the fused row pipeline, with `nn.CrossEntropyLoss`'s options.
 
-    A subclass says which loss it is through `_options`, and gives its parameters through
-    `_learned`. As in torch, the options are plain attributes that may be changed between calls.
+    A subclass's `forward` calls its functional form. For the linear head and for sharding, it says
+    which loss it is through `_options`, and gives its parameters through `_learned`. As in torch,
+    the options are plain attributes that may be changed between calls.
     """
 
     weight: Tensor | None
     class_dim = 1  # for a module that was pickled without one
     num_classes: int  # of those that call `_set_classes`
+    running_table: RunningTable | None = None
 
     def __init__(
         self,
@@ -95,33 +95,15 @@ class MulticlassLoss(Loss, LoadsWhole):
 
     def _with_all_classes(self, input: Tensor) -> Tensor:
         """`input`, if it has one logit for each of `num_classes`."""
-        dim = self._dim(input)
-        if input.shape[dim] != self.num_classes:
-            raise ValueError(
-                f"input has {input.shape[dim]} classes along dimension {dim} of "
-                f"{tuple(input.shape)}, but num_classes is {self.num_classes}"
-            )
+        shapes.check_classes(input, self.class_dim, self.num_classes)
         return input
 
     def _learned(self) -> Learned:
         return None, None, None
 
-    def _observe(self, input: Tensor, target: Tensor) -> None:
-        """See a batch before its loss is taken: check its size, or initialise from it."""
-
     def _scores(self, input: Tensor) -> Tensor:
         """Scores in the order of the classes' probabilities."""
         return input
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        self._observe(input, target)
-        return row_loss(
-            input, target, self.weight, *self._learned(), self._options(), self.class_dim
-        )
-
-    def _through_head(self, head: Head, plan: Plan) -> Tensor:
-        """`forward` for `LinearLoss`, under reduction "sum" or "none"."""
-        return head_loss(head, plan)[0]
 
     def predict(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """The most probable class: for a hinge, the one with the highest score.

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from .._core.allowed import rule_out
+from .._core.shapes import check_classes
 from .._ops.operations import SQUASH
-from .._options import Options
+from .._options import Operands, Options
 from ..functional._rows import row_map, with_result_dtype
+from ..functional.learned import canonical_link_loss
 from ..reference import pipeline
 from .base import Learned
 from .learned import LearnedLoss
@@ -126,14 +128,28 @@ class CanonicalLinkLoss(LearnedLoss):
         self._reset_link()
         self._renewed()
 
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        check_classes(input, self.class_dim, self.num_classes)
+        return canonical_link_loss(
+            input,
+            target,
+            raw_link=self.link,
+            objective=self.objective,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+            class_dim=self.class_dim,
+            backend=self.backend,
+        )
+
     def _options(self) -> Options:
         return self._options_of("canonical", objective=self.objective, pinned=True)
 
     def _learned(self) -> Learned:
         return None, None, self.link
-
-    def _observe(self, input: Tensor, target: Tensor) -> None:
-        self._scores(input)
 
     def _scores(self, input: Tensor) -> Tensor:
         return self._with_all_classes(input)
@@ -143,7 +159,7 @@ class CanonicalLinkLoss(LearnedLoss):
 
     def _log_prob(self, input: Tensor, allowed: Tensor | None) -> Tensor:
         scores = rule_out(self._scores(input), allowed, self.class_dim)
-        return row_map(SQUASH, scores, (self.link,), self._options(), self._dim(input))
+        return row_map(SQUASH, Operands(scores, link=self.link), self._options(), self._dim(input))
 
     def clean_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """The probabilities of the true class, in the shape of `input`.

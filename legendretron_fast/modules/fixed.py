@@ -5,8 +5,10 @@ from torch import Tensor
 from .._core.allowed import rule_out
 from .._core.torch_state import legacy_reduction
 from .._ops.operations import SQUASH
-from .._options import Options
+from .._options import Operands, Options
 from ..functional._rows import row_map, with_result_dtype
+from ..functional.cross_entropy import cross_entropy
+from ..functional.sparse import entmax_loss
 from ..reference import pipeline
 from .base import MulticlassLoss
 
@@ -72,6 +74,20 @@ class CrossEntropyLoss(MulticlassLoss):
         )
         self._validate()
 
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+            class_dim=self.class_dim,
+            backend=self.backend,
+        )
+
     def _options(self) -> Options:
         return self._options_of("softmax")
 
@@ -128,13 +144,27 @@ class EntmaxLoss(MulticlassLoss):
         self.alpha = float(alpha)
         self._validate()
 
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return entmax_loss(
+            input,
+            target,
+            self.alpha,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            softcap=self.softcap,
+            class_dim=self.class_dim,
+            backend=self.backend,
+        )
+
     def _options(self) -> Options:
         return self._options_of("entmax", alpha=self.alpha)
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Probabilities, in the shape of `input`. It takes and raises what `predict` does."""
         dim = self._dim(input)
-        return row_map(SQUASH, rule_out(input, allowed, dim), (None,), self._options(), dim)
+        return row_map(SQUASH, Operands(rule_out(input, allowed, dim)), self._options(), dim)
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities, in the shape of `input`: −inf, with no gradient, outside the support.

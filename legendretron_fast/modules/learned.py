@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from .._core.checks import check_count
 from .._core.versioned import Versioned
+from .._ops.dispatch import mode_without_derivatives
 from .._ops.operations import LOG_PROB, PROB, Operation
-from .._ops.predictions import can_fuse
-from .._options import MAX_TERMS, accumulator
+from .._options import MAX_TERMS, Operands, accumulator
 from ..functional._rows import row_prediction
 from ..reference import canonical
 from .base import MulticlassLoss
-from .start import draw, paper
+from .init import draw, paper
 from .watch import watch
 
 
@@ -98,12 +98,13 @@ class LearnedLoss(MulticlassLoss, Versioned):
 
     def _fused(self, operation: Operation, input: Tensor, allowed: Tensor | None) -> Tensor | None:
         """A prediction in one operation, or None if it may have to be differentiated."""
-        dim, learned = self._dim(input), self._learned()
-        if not can_fuse((input, *learned)):
+        dim, (rows, scalars, link) = self._dim(input), self._learned()
+        operands = Operands(input, rows=rows, scalars=scalars, link=link, allowed=allowed)
+        if (how := mode_without_derivatives(operands)) is None:
             return None
-        if learned[0] is None:  # or else the net knows the class count
+        if rows is None:  # or else the net knows the class count
             self._with_all_classes(input)
-        return row_prediction(operation, input, learned, allowed, self._options(), dim)
+        return row_prediction(operation, operands, self._options(), dim, how)
 
     def _log_prob(self, input: Tensor, allowed: Tensor | None) -> Tensor:
         """`log_prob`, from differentiable parts."""

@@ -11,12 +11,13 @@ from .._core.checks import check_choice, check_loss, check_net_size
 from .._core.net_layout import scalar_count
 from .._core.shapes import as_rows
 from .._ops.operations import NET, PREDICT, SQUASH
-from .._options import NET_LOSSES, TRAITS, Options, accumulator
+from .._options import NET_LOSSES, TRAITS, Operands, Options, accumulator
 from ..functional._rows import row_map, with_result_dtype
+from ..functional.learned import legendretron_loss
 from . import paper_state
 from .base import Learned
+from .init import draw, paper
 from .learned import LearnedLoss
-from .start import draw, paper
 
 
 class LegendreTronLoss(LearnedLoss):
@@ -157,6 +158,29 @@ class LegendreTronLoss(LearnedLoss):
         self._reset_link()
         self._renewed()
 
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if self._pending and paper.is_due(self):
+            self._initialise(input, target)
+        return legendretron_loss(
+            input,
+            target,
+            self.rows,
+            self.scalars,
+            width=self.width,
+            learn_scale=self.learn_scale,
+            squash=self.squash,
+            raw_link=self.link,
+            objective=self.objective,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+            class_dim=self.class_dim,
+            backend=self.backend,
+        )
+
     def _options(self) -> Options:
         return self._options_of(
             self.squash,
@@ -177,19 +201,17 @@ class LegendreTronLoss(LearnedLoss):
             "learn_scale": int(self.learn_scale),
         }
 
-    def _observe(self, input: Tensor, target: Tensor) -> None:
-        if not (self._pending and paper.is_due(self)):
-            return
+    def _initialise(self, input: Tensor, target: Tensor) -> None:
         paper.check_can_start(self)
         x, target, _ = as_rows(input, target, self.class_dim)
         options = self._options()
-        check_loss(x, target, self.weight, *self._learned(), options)
+        check_loss(Operands(x, target, self.weight, *self._learned()), options)
         paper.initialise(self, x, target, options)
 
     def _link_input(self, input: Tensor) -> Tensor:
         dim = self._dim(input)
         options = self._options()._replace(out_dtype=accumulator(input.dtype))
-        return row_map(NET, input, (self.rows, self.scalars), options, dim)
+        return row_map(NET, Operands(input, rows=self.rows, scalars=self.scalars), options, dim)
 
     def _scores(self, input: Tensor) -> Tensor:
         z = self._link_input(input)
@@ -210,7 +232,8 @@ class LegendreTronLoss(LearnedLoss):
         Raises:
             ValueError: `input` has another number of logits than the net.
         """
-        return row_map(NET, input, (self.rows, self.scalars), self._options(), self._dim(input))
+        operands = Operands(input, rows=self.rows, scalars=self.scalars)
+        return row_map(NET, operands, self._options(), self._dim(input))
 
     def _best(self, input: Tensor, allowed: Tensor | None) -> Tensor:
         fused = self._fused(PREDICT, input, allowed)
@@ -222,7 +245,7 @@ class LegendreTronLoss(LearnedLoss):
         if self.link is None:
             return z.log_softmax(self._dim(z)).to(dtype)
         options = self._options()._replace(softcap=None, out_dtype=dtype)
-        return row_map(SQUASH, z, (self.link,), options, self._dim(z))
+        return row_map(SQUASH, Operands(z, link=self.link), options, self._dim(z))
 
     def extra_repr(self) -> str:
         return self._describe(

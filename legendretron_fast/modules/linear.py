@@ -8,13 +8,13 @@ from torch import Tensor
 
 from .._core.allowed import expanded
 from .._core.checks import check_count
+from .._core.head_checks import check_head_loss, check_head_topk
 from .._core.versioned import Restores
-from .._head.autograd import head_topk
-from .._head.checks import autocasting, checked
-from .._head.chunks import Head, Plan, chunks, with_plan_dtype
-from .._options import MAX_ROWS, accumulator, class_count
+from .._ops.head.chunks import Chunks
+from .._options import MAX_CLASSES, MAX_ROWS, Operands, Options, class_count, holds_fixed_class
+from ..functional._head import as_head_rows, head_loss, head_topk
 from .base import MulticlassLoss
-from .start import paper, streamed
+from .init import paper, streamed
 
 _Result = TypeVar("_Result")
 
@@ -34,9 +34,9 @@ class LinearLoss(Restores):
 
     Args:
         loss: any multiclass loss of this package. Its options and parameters apply.
-        chunk_rows: rows whose logits exist at one time. By default they and their gradient take
-            about 100 MiB on a CPU, and up to 1 GiB or the weight's size on a GPU. More rows make
-            the matrix products more efficient.
+        chunk_rows: rows whose logits exist at one time. By default they take about 50 MiB on a
+            CPU, and up to 512 MiB or half the weight's size on a GPU. More rows make the matrix
+            products more efficient.
 
     Shape:
         features: (…, D).
@@ -75,25 +75,17 @@ class LinearLoss(Restores):
     def forward(
         self, features: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        return self._call(self._loss, features, weight, bias, target)
+        given = Operands(features, target, head_weight=weight, head_bias=bias)
+        return self._call(self._loss, given)
 
-    def _loss(self, features: Tensor, weight: Tensor, bias: Tensor | None, target: Any) -> Tensor:
-        head, plan = self._prepare(features, weight, bias, target, None)
+    def _loss(self, given: Operands) -> Tensor:
+        operands, options = self._prepare(given, True)
         if paper.is_due(self.loss):
-            _initialise(self.loss, head, plan)
+            _initialise(self.loss, operands, options)
             # A DTensor's local view is stale once it has been written to.
-            head, plan = self._prepare(features, weight, bias, target, None)
-        options = plan.options
-        if options.reduction == "none":
-            loss = self.loss._through_head(head, plan).view(features.shape[:-1])
-        else:
-            summed = plan._replace(options=options._replace(reduction="sum"))
-            loss = self.loss._through_head(head, summed)
-        if options.reduction == "mean":
-            count = _counted(head, options.ignore_index, loss.dtype)
-            # The mean of no rows is NaN with zero gradients, as in torch.
-            loss = torch.where(count == 0, torch.nan, loss / count.where(count != 0, 1.0))
-        return loss.to(_result_dtype(head, plan.dtype))
+            operands, options = self._prepare(given, True)
+        loss = head_loss(operands, options, self.loss.running_table, self.loss.training)
+        return loss.view(given.input.shape[:-1]) if options.reduction == "none" else loss
 
     def topk(
         self,
@@ -121,24 +113,23 @@ class LinearLoss(Restores):
                 row on a CPU.
             TypeError: `k` is no integer, or `allowed` is not boolean.
         """
-        if k is None:
-            raise TypeError("k must be an integer, got None")
-        return self._call(self._topk, features, weight, bias, k, allowed)
+        if type(k) is not int:
+            check_count("k", k, 1, MAX_CLASSES)
+        given = Operands(features, allowed=allowed, head_weight=weight, head_bias=bias)
+        return self._call(self._topk, given, k if isinstance(k, int) else int(k))
 
-    def _topk(
-        self, features: Tensor, weight: Tensor, bias: Tensor | None, k: int, allowed: Tensor | None
-    ) -> TopK:
-        head, plan = self._prepare(features, weight, bias, None, k, allowed is not None)
-        classes = class_count(head.weight.shape[0], plan.options)
-        check_count("k", k, 1, classes)
-        if allowed is not None:
+    def _topk(self, given: Operands, k: int) -> TopK:
+        operands, options = self._prepare(given, False, k)
+        batch = given.input.shape[:-1]
+        if given.allowed is not None:
             loss: Any = self.loss
-            mask = allowed, head.features, (*features.shape[:-1], classes), -1
-            whole = expanded(*mask) if plan.options.shard is None else loss._expanded(*mask)
-            allowed = whole.reshape(-1, classes)
-        values, indices = head_topk(head, plan, k, allowed)
-        shape = *features.shape[:-1], k
-        return TopK(values.view(shape).to(_result_dtype(head, plan.dtype)), indices.view(shape))
+            check_head_topk(operands, options)  # a fault of the others' comes first
+            classes = class_count(operands.head_weight.shape[0], options)
+            mask = given.allowed, operands.input, (*batch, classes), -1
+            whole = expanded(*mask) if options.shard is None else loss._expanded(*mask)
+            operands = operands._replace(allowed=whole.reshape(-1, classes))
+        values, indices = head_topk(operands, options)
+        return TopK(values.view(*batch, k), indices.view(*batch, k))
 
     def predict(
         self,
@@ -162,54 +153,35 @@ class LinearLoss(Restores):
 
     def _call(self, method: Callable[..., _Result], *arguments: Any) -> _Result:
         loss: Any = self.loss
-        return (
-            loss._eagerly(method, *arguments) if hasattr(loss, "_eagerly") else method(*arguments)
-        )
+        sharded = hasattr(type(loss), "_eagerly")
+        return loss._eagerly(method, *arguments) if sharded else method(*arguments)
 
-    def _prepare(
-        self,
-        features: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        target: Any,
-        k: int | None,
-        ruling: bool = False,
-    ) -> tuple[Head, Plan]:
+    def _prepare(self, given: Operands, has_target: bool, k: int = 1) -> tuple[Operands, Options]:
         loss: Any = self.loss
-        head = Head(features, weight, bias, target, loss.weight, *loss._learned())
-        if hasattr(loss, "_prepare_head"):
-            return loss._prepare_head(head, self.chunk_rows, k, ruling)
-        classes = getattr(loss, "num_classes", None)
-        return checked(head, loss._options(), self.chunk_rows, classes, k)
+        if hasattr(type(loss), "_prepare_head"):
+            return loss._prepare_head(given, has_target, self.chunk_rows, k)
+        (rows, scalars, link), options = loss._learned(), loss._options()
+        operands = given._replace(weight=loss.weight, rows=rows, scalars=scalars, link=link)
+        prepared = as_head_rows(operands, options, has_target, chunk_rows=self.chunk_rows, k=k)
+        classes, shape = getattr(loss, "num_classes", None), given.head_weight.shape
+        if classes is not None and len(shape) == 2:
+            fixed = holds_fixed_class(options)
+            if shape[0] + fixed != classes:
+                hint = " ('softmax+' fixes the last logit)" if fixed else ""
+                raise ValueError(
+                    f"weight has {shape[0]} rows, but a loss with num_classes={classes} takes "
+                    f"{classes - fixed}{hint}"
+                )
+        return prepared
 
     def extra_repr(self) -> str:
         return "" if self.chunk_rows is None else f"chunk_rows={self.chunk_rows}"
 
 
-def _initialise(loss: MulticlassLoss, head: Head, plan: Plan) -> None:
-    assert head.rows is not None and head.scalars is not None
-    with torch.no_grad(), torch.autocast(head.features.device.type, enabled=False):
-        every_row = with_plan_dtype(head._replace(target=None), plan)
-        batch = ((which, logits) for which, _, logits in chunks(every_row, plan))
-        streamed.initialise(loss, head.rows, head.scalars, batch, head.target, plan.options)
-
-
-def _counted(head: Head, ignore_index: int, dtype: torch.dtype) -> Tensor:
-    """What a mean divides by."""
-    target = head.target
-    if target.is_floating_point():
-        return target.new_ones(target.shape[0], dtype=dtype).sum()
-    kept = target != ignore_index
-    if head.class_weight is None:
-        return kept.sum().to(dtype)
-    # A label out of range has raised already or, on a GPU, has made the loss NaN.
-    labels = target.clamp(0, head.class_weight.shape[0] - 1)
-    return head.class_weight.to(dtype)[labels].where(kept, 0.0).sum()
-
-
-def _result_dtype(head: Head, dtype: torch.dtype) -> torch.dtype:
-    """The dtype that the unfused loss has."""
-    if head.target is not None and head.target.is_floating_point():
-        for other in (head.target, head.class_weight):
-            dtype = dtype if other is None else torch.promote_types(dtype, other.dtype)
-    return accumulator(dtype) if autocasting(head.features) else dtype
+def _initialise(loss: MulticlassLoss, operands: Operands, options: Options) -> None:
+    check_head_loss(operands, options)
+    features, chunks = operands.input, Chunks(operands, options)
+    with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
+        each = chunks.each(features, None, chunks.products(operands))
+        batch = ((which, logits) for which, _, logits in each)
+        streamed.initialise(loss, operands.rows, operands.scalars, batch, operands.target, options)

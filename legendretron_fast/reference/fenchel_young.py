@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._core.allowed import best_class, rule_out
 from .._core.checks import check_loss, check_options
 from .._core.shapes import as_rows
-from .._options import Options
+from .._options import Operands, Options
 from .targets import read_labels, reduce, spoil, target_mass
 
 
@@ -66,7 +66,7 @@ class FenchelYoungLoss(nn.Module):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         z, target, shape = as_rows(input, target)
-        check_loss(z, target, self.weight, None, None, None, self._options())
+        check_loss(Operands(z, target, self.weight), self._options())
         count: Tensor | int = len(z)
         ignored = bad = torch.zeros_like(z[:, 0], dtype=torch.bool)
         if not target.is_floating_point():

@@ -57,7 +57,7 @@ def monotone_net(
     *,
     width: int = 2,
     centered: bool = True,
-    learn_scale: bool = True,
+    learn_scale: bool = False,
 ) -> Tensor:
     """The twin of `functional.monotone_net`, in closed form. It checks nothing.
 
@@ -70,7 +70,7 @@ def monotone_net(
 
     Example:
         >>> net, logits = lf.LegendreTronLoss(5), torch.randn(8, 5)
-        >>> z = lf.reference.monotone_net(logits, net.rows, net.scalars, learn_scale=False)
+        >>> z = lf.reference.monotone_net(logits, net.rows, net.scalars)
         >>> torch.allclose(z, net.net(logits), atol=1e-5)
         True
     """

@@ -34,7 +34,7 @@ def potential_net(
     *,
     width: int = 2,
     centered: bool = True,
-    learn_scale: bool = True,
+    learn_scale: bool = False,
 ) -> Tensor:
     """The map of `monotone_net` as the paper computes it, by autograd of a convex potential.
 
@@ -48,7 +48,7 @@ def potential_net(
 
     Example:
         >>> net, logits = lf.LegendreTronLoss(5), torch.randn(8, 5)
-        >>> z = lf.reference.potential_net(logits, net.rows, net.scalars, learn_scale=False)
+        >>> z = lf.reference.potential_net(logits, net.rows, net.scalars)
         >>> torch.allclose(z, net.net(logits), atol=1e-5)
         True
     """

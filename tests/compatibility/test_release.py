@@ -88,7 +88,8 @@ def test_an_exported_program_that_holds_the_custom_op():
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_an_exported_program_of_every_other_op(name):
     program = torch.export.load(FOLDER / "programs" / f"{name.replace(' ', '_')}.pt2")
-    assert f"legendretron_fast.{name.split()[0]}.default" in str(program.graph)
+    code = "".join(graph.code for graph in program.graph_module.modules())
+    assert f"legendretron_fast.{name.split()[0]}.default" in code
     expected = stored("programs/results.pt", weights_only=True)[name]
     assert_same(program_results(name, program.module()), expected)
 

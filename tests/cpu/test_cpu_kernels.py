@@ -19,6 +19,7 @@ from support import (
 
 import legendretron_fast as lf
 from legendretron_fast._ops.extension import native
+from legendretron_fast._options import Operands
 
 if reason := available("cpu"):
     pytest.skip(reason, allow_module_level=True)
@@ -295,12 +296,12 @@ def test_half_conversions_are_torchs(dtype, instruction_set):
 
 def test_the_binding_refuses_what_would_overrun_memory():
     x, y, loss = torch.zeros(4, 9), torch.zeros(4, dtype=torch.long), torch.zeros(())
-    fixed, per_row = native.saved_size(0, 0, 0)
+    fixed, per_row = native.saved_size(0, 0, 0, 0)
     saved = torch.zeros(fixed + 4 * per_row)
 
     def call(x=x, y=y, weight=None, saved=saved):
-        tensors = x, y, weight, None, None, None, saved, loss
-        native.loss_forward(lf.autograd.Options(), 1, None, *tensors)
+        kernel = native.Kernel("loss", lf.autograd.Options(), True, None)
+        kernel.forward(1, Operands(x, y, weight), saved, loss)
 
     call()
     assert loss.exp().item() == pytest.approx(9)

@@ -7,7 +7,10 @@ import pytest
 import torch
 from support import Backend, assert_close, batch, emulation, evaluate, make, twin
 
+from legendretron_fast._ops import library
 from legendretron_fast._ops.backends import load_triton
+from legendretron_fast._ops.operations import LOSS
+from legendretron_fast._options import Operands
 
 pytest.importorskip("triton")
 kernels = load_triton()
@@ -100,11 +103,11 @@ def test_dtypes(gpu):
     for dtype in torch.bfloat16, torch.float16, torch.float32:
         check(criterion, x.to(dtype), y, torch.tensor(3.0))
     # Autograd casts the upstream gradient to the result's dtype, but a custom op's caller need not.
-    operands = x, y, None, None, None, None
-    plan = kernels.plan("loss", operands, criterion._options())
-    saved, needs = plan.forward(operands, True)[1], [True] + [False] * 5
+    call = LOSS, Operands(x, y), criterion._options(), frozenset(["input"])
+    saved = library.forward(*call).saved
     threes = [x.new_tensor(3.0, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
-    assert torch.equal(*[plan.backward(grad, saved, operands, needs)[0] for grad in threes])
+    with torch.no_grad():
+        assert torch.equal(*[library.backward(LOSS, g, saved, *call[1:]).input for g in threes])
 
 
 @pytest.mark.emulated

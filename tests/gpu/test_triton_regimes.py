@@ -7,7 +7,8 @@ from support import assert_accurate, assert_close, batch, emulation, evaluate, m
 import legendretron_fast as lf
 from legendretron_fast._ops import planning
 from legendretron_fast._ops.backends import load_triton
-from legendretron_fast._options import Options
+from legendretron_fast._ops.operations import LOSS
+from legendretron_fast._options import Operands, Options
 
 pytest.importorskip("triton")
 kernels = load_triton()
@@ -122,7 +123,7 @@ def test_many_rows_reduce_in_a_launch_of_their_own(problem, launches, monkeypatc
 def test_more_subtotals_than_one_read_takes(triton_backend):
     count, device = 2500, triton_backend.device
     subtotals, saved = torch.rand(count, 2, device=device), torch.empty(5, device=device)
-    kernels.reduction.total[(1,)](saved, subtotals, saved[4:], 0, count, 1)
+    kernels.reduction.total[(1,)](saved, subtotals, saved[4:], 0, 0, count, 1)
     losses, weights = subtotals.double().sum(0).tolist()
     assert saved.tolist() == pytest.approx([weights] * 4 + [losses / weights], rel=1e-6)
 
@@ -174,9 +175,10 @@ def test_gev_blocks_and_cycling_weights(triton_backend, monkeypatch):
 def test_saved_is_wholly_written(problem, loss, differentiable):
     criterion, x, y = problem("net_canonical", 3, 5, blocks=1)
     link = torch.rand(2, 3, device=x.device) if loss == "canonical" else None
-    operands = x, y, None, criterion.rows.detach(), criterion.scalars.detach(), link
-    _, saved = kernels.plan("loss", operands, Options(loss=loss)).forward(operands, differentiable)
-    assert len(saved) == kernels.saved_size("loss", operands, Options(loss=loss))
+    call = LOSS, Operands(x, y, None, criterion.rows.detach(), criterion.scalars.detach(), link)
+    call += (Options(loss=loss),)
+    saved = kernels.plan(*call, frozenset(["input"] * differentiable)).forward(call[1]).saved
+    assert len(saved) == kernels.saved_size(*call)
     assert not saved.isnan().any()
 
 
@@ -184,7 +186,7 @@ def test_saved_is_wholly_written(problem, loss, differentiable):
 @pytest.mark.parametrize("loss", ["legendretron", "canonical", "entmax"])
 def test_a_bad_label_spoils_its_own_row_only(problem, monkeypatch, loss):
     # On a GPU nothing looks at the labels first.
-    monkeypatch.setattr(kernels.operations, "check_labels", lambda *_: None)
+    monkeypatch.setattr(kernels.plans, "check_labels", lambda *_: None)
     criterion, x, y = problem(loss, 4, 9, reduction="none", weight=torch.rand(9))
     good = evaluate(criterion, x, y)
     y[:3] = torch.tensor([9, -1, 2**32 + 1])

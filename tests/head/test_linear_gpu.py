@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from legendretron_fast._ops.head import chunks, products
 from support import assert_close, available, error, twin
 from support.head import CPU, Unfused, as_on_a_gpu, head_batch, head_results, make_loss
 
 from legendretron_fast import LinearLoss
-from legendretron_fast._head import chunks, products
-from legendretron_fast._options import Options, Shard
+from legendretron_fast._options import Operands, Options, Shard
 
 CLASSES = 19
 
@@ -71,8 +71,8 @@ def test_where_torch_refuses_a_float32_sum(setting, bfloat16, float16, monkeypat
 
 def chunk_rows(rows, width, classes, dtype=torch.bfloat16, device="meta", **options):
     features, weight = [torch.empty((), device=device).expand(n, width) for n in (rows, classes)]
-    plan = chunks.Plan(Options(**{"backend": "triton", **options}), dtype, None)
-    return chunks.chunk_rows(chunks.Head(features, weight, *[None] * 6), plan)
+    options = Options(**{"backend": "triton", **options}, logits_dtype=dtype)
+    return chunks.Chunks(Operands(features, head_weight=weight), options).rows
 
 
 @pytest.mark.parametrize(
@@ -115,9 +115,9 @@ def test_traffic_launches_and_memory_at_8192_by_4096_by_131072():
     costs, logits = json.loads(output), 8192 * 131072
     assert len(costs) == 2
     # The floors show that the count sees the head's work: seven passes over the logits, the
-    # products of four chunks, and one chunk's logits and their gradient.
+    # products of four chunks, and one chunk's logits.
     for cost in costs.values():
         assert 14 * logits < cost["traffic"] <= 60e9
         assert 12 < cost["launches"] <= 150
-        assert logits <= cost["memory"] <= 4 * logits / 3
+        assert logits / 2 <= cost["memory"] <= 5 * logits / 6
         assert cost["waits"] == 0

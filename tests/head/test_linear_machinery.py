@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from legendretron_fast._ops import library
+from legendretron_fast._ops.operations import HEAD_LOSS
+from legendretron_fast._options import Operands
 from support import assert_close, error, twin
 from support.head import CPU, Unfused, Watch, head_batch, head_results, make_loss
 from torch.utils.checkpoint import checkpoint
@@ -17,7 +20,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import legendretron_fast as lf
 from legendretron_fast import LinearLoss
-from legendretron_fast._head import autograd, chunks, library
 
 CLASSES = 19
 REDUCTIONS = pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -95,10 +97,11 @@ def test_a_traced_backward_pass_of_an_eager_forward_pass_is_one_op(reduction):
     head, unfused, tensors, y = setting(reduction=reduction)
     truth, (features, weight, bias) = head_results(unfused, tensors, y), leaves_of(tensors)
     loss = head(features, weight, y, bias).sum()
-    with Watch() as watch:
-        watch.hidden.stop()
+    graphs = []
+    compiler = torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
+    with torch._dynamo.compiled_autograd._enable(compiler):
         loss.backward()
-    assert [name for name, _ in watch.calls].count("legendretron_fast.linear.default") == 1
+    assert "".join(graphs).count("ops.legendretron_fast.head_loss") == 1
     assert error(weight.grad, truth["weight"]) < 1e-10
 
 
@@ -123,7 +126,7 @@ def test_compiles_whole_and_once_for_any_row_count(fused, one_compilation):
 
 
 def test_compiles_under_autocast_from_the_paper_init_on(one_compilation, monkeypatch):
-    monkeypatch.setattr("legendretron_fast._head.products._AVX512", True)
+    monkeypatch.setattr("legendretron_fast._ops.head.products._AVX512", True)
     criterion = lf.LegendreTronLoss(CLASSES, blocks=1, depth=1, init="paper")
     eager = LinearLoss(criterion, chunk_rows=8)
     compiled = torch.compile(copy.deepcopy(eager), backend="aot_eager", fullgraph=True)
@@ -144,10 +147,11 @@ def test_topk_compiles_whole_and_once(one_compilation):
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_opcheck(reduction):
     head, _, tensors, y = setting(loss="legendretron", reduction=reduction)
-    operands = chunks.Head(*leaves_of(tensors), y, None, *head.loss._learned())
-    plan = chunks.Plan(head.loss._options(), torch.float64, 4)
-    arguments = *library.joined(operands, plan), None, autograd._early(operands, plan)
-    torch.library.opcheck(torch.ops.legendretron_fast.linear, arguments)
+    features, weight, bias = leaves_of(tensors)
+    operands = Operands(features, y, None, *head.loss._learned(), head_weight=weight, head_bias=bias)
+    early = [reduction == "sum" and t is not None and t.requires_grad for t in HEAD_LOSS.pick(operands)]
+    arguments = library.arguments_of(HEAD_LOSS, operands, head.loss._options()._replace(chunk_rows=4))
+    torch.library.opcheck(torch.ops.legendretron_fast.head_loss, (*arguments, early))
 
 
 def test_flop_counters_and_other_dispatch_modes_can_watch():
@@ -256,4 +260,4 @@ def test_memory_at_8192_rows_of_50257_classes():
     ).stdout
     extra = json.loads(output)
     # One chunk's logits are a floor, which shows that the measurement sees the head's arrays.
-    assert all(24 < mebibytes < 128 for mebibytes in extra.values()) and len(extra) == 2, extra
+    assert all(24 < mebibytes < 80 for mebibytes in extra.values()) and len(extra) == 2, extra

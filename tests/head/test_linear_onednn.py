@@ -4,12 +4,12 @@ import types
 
 import pytest
 import torch
+from legendretron_fast._ops.head import products
 from support import assert_close, error, twin
 from support.head import CPU, Unfused, Watch, as_on_a_gpu, head_batch, head_results, make_loss
 
 import legendretron_fast as lf
 from legendretron_fast import LinearLoss
-from legendretron_fast._head import products
 
 pytestmark = pytest.mark.skipif(
     not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN"

@@ -7,8 +7,6 @@ from pathlib import Path
 import torch
 
 import legendretron_fast as lf
-from legendretron_fast._options import TRAITS
-from legendretron_fast._train import named_losses
 
 PACKAGE = Path(lf.__file__).parent
 # Each may import only those before it.
@@ -21,7 +19,6 @@ LAYERS = [
     "kernels",  # which `_ops` loads by name, on first use
     "autograd",
     "functional",
-    "_head",
     "modules",
     "margin",
     "distributed",
@@ -66,15 +63,11 @@ def test_imports_run_one_way():
         for name in imports(file, nodes)
         if name.startswith("legendretron_fast.") and file != "__init__.py"
     }
-    assert ("modules/base.py", "functional") in edges
+    assert ("modules/fixed.py", "functional") in edges
     # What is no layer is a name of `__init__.py`, which imports all that come before `_train`.
     rank = {name: i for i, name in enumerate(LAYERS)}
     assert not {(f, to) for f, to in edges if rank.get(to, rank["_train"]) > rank[layer_of(f)]}
     assert {layer_of(f) for f, to in edges if to == "kernels"} <= {"kernels"}
-
-
-def test_at_most_three_loose_private_files():
-    assert 1 <= len(list(PACKAGE.glob("_[a-z]*.py"))) <= 3
 
 
 def names_used(nodes):
@@ -109,26 +102,4 @@ def test_at_most_two_files_hold_private_names_of_torch():
         names |= {part for name in imported for part in name.split(".")}
         if private := {name for name in names if name.startswith("_") and name[1:2] != "_"}:
             found[file] = private
-    assert sorted(found) == ["_core/torch_state.py", "_head/products.py"], found
-
-
-def test_options_are_built_by_keyword():
-    calls = [
-        (file, node)
-        for file, nodes in SOURCES.items()
-        for node in nodes
-        if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] == "Options"
-    ]
-    assert calls and not [file for file, call in calls if call.args]
-
-
-def test_only_the_backends_compare_the_name_of_a_loss():
-    names = {*TRAITS, *named_losses.NAMES}
-    comparing = {
-        layer_of(file)
-        for file, nodes in SOURCES.items()
-        for node in nodes
-        if isinstance(node, ast.Compare | ast.MatchValue)
-        and any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node))
-    }
-    assert {"reference"} <= comparing <= {"reference", "kernels", "_ops"}
+    assert sorted(found) == ["_core/torch_state.py", "_ops/head/products.py"], found

@@ -84,7 +84,7 @@ def test_opcheck(name, fused):
         "squash": (x, criterion.link),
         "gev": (x, torch.rand_like(x), None, torch.rand_like(x[0])),
     }[name]
-    options, ops = criterion._options()[:-1], torch.ops.legendretron_fast
+    options, ops = criterion._options()[:14], torch.ops.legendretron_fast
     report = torch.library.opcheck(getattr(ops, name), (*operands, *options, True))
     needs = [t is not None and t.requires_grad for t in operands]
     operands = [t if t is None else t.detach() for t in operands]
@@ -102,10 +102,10 @@ def test_no_gradient_work_without_grad_mode(loss, mode, fused, monkeypatch):
     trained = criterion(x.requires_grad_(), y)
     expected, asked, kind = trained.detach(), [], type(trained.grad_fn.plan)
     forward = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *a: asked.append(a[-1]) or forward(*a))
+    monkeypatch.setattr(kind, "forward", lambda *a: asked.append(a[0].needs) or forward(*a))
     with mode():
         result = criterion(x, y)
-    assert asked == [False] and not result.requires_grad
+    assert asked == [set()] and not result.requires_grad
     torch.testing.assert_close(result, expected)
 
 

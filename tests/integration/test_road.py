@@ -91,7 +91,7 @@ def test_a_fault_in_a_kernel_is_not_hidden(monkeypatch):
     def broken(*_):
         raise RuntimeError("a fault in the kernel")
 
-    monkeypatch.setattr(backends.cpu.native, "loss_with_gradients", broken)
+    monkeypatch.setattr(backends.cpu.native.Kernel, "one_pass", broken)
     with pytest.raises(RuntimeError, match="a fault in the kernel"):
         lf.CrossEntropyLoss()(torch.randn(3, 5, requires_grad=True), torch.arange(3))
 

@@ -43,7 +43,7 @@ def test_the_papers_own_way(path):
     data, state = load(path)
     rows, scalars, width = pack(state)
     x = data["logits"].requires_grad_()
-    z = lf.reference.potential_net(x, rows, scalars, width=width, centered=False)
+    z = lf.reference.potential_net(x, rows, scalars, width=width, centered=False, learn_scale=True)
     log_prob = lf.reference.log_softmax_plus(z)
     torch.nn.functional.nll_loss(log_prob, data["target"]).backward()
     ours = {"log_prob": log_prob, "grad_logits": x.grad}

@@ -179,7 +179,7 @@ def test_net_alone(centered, backend):
             *leaves, centered=centered, learn_scale=True, backend=backend.name
         )
 
-    oracle = lf.reference.potential_net(*leaves, centered=centered)
+    oracle = lf.reference.potential_net(*leaves, centered=centered, learn_scale=True)
     assert_close({"z": net(*leaves)}, {"z": oracle}, 1e-13)
     assert torch.autograd.gradcheck(net, leaves, fast_mode=backend.name != "cpu")
 
@@ -204,7 +204,7 @@ def test_public_function(backend):
     criterion = make("legendretron", 9, backend, torch.float64, learn_scale=True)
     x, y = batch(criterion, 4, 9, backend, torch.float64)
     leaves = x.requires_grad_(), criterion.rows, criterion.scalars
-    options = lf.autograd.Options(backend=backend.name)
+    options = lf.autograd.Options(backend=backend.name, learn_scale=True)
     losses = [
         lf.autograd.FusedLoss.apply(x, y, None, *leaves[1:], None, options),
         lf.functional.legendretron_loss(x, y, *leaves[1:], learn_scale=True, backend=backend.name),

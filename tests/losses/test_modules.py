@@ -249,20 +249,15 @@ def test_training_in_half_precision_warns_once_with_the_cure(build, inputs, dtyp
 
 
 @pytest.mark.parametrize("name", ["monotone_net", "legendretron_loss"])
-def test_the_functional_forms_ask_for_learn_scale(name):
+def test_the_functional_forms_have_the_modules_defaults(name):
     criterion, function = make("legendretron", 6, CPU), getattr(lf.functional, name)
     given = (SCORES,) if name == "monotone_net" else (SCORES, LABELS)
     expected = criterion.net(*given) if name == "monotone_net" else criterion(*given)
     arguments = *given, criterion.rows, criterion.scalars
-    with pytest.warns(UserWarning, match="learn_scale=criterion.learn_scale") as caught:
-        by_default = function(*arguments)
-    assert caught[0].filename == __file__ and not torch.allclose(by_default, expected)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert torch.equal(function(*arguments, learn_scale=True), by_default)
-        assert torch.equal(function(*arguments, learn_scale=criterion.learn_scale), expected)
+    assert torch.equal(function(*arguments), expected)
+    assert not torch.allclose(function(*arguments, learn_scale=True), expected)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(*arguments), by_default)
+    torch.testing.assert_close(compiled(*arguments), expected)
 
 
 def test_the_canonical_links_clean_prob_is_its_fast_term():

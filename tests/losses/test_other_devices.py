@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import legendretron_fast as lf
-from legendretron_fast.modules.start import paper, streamed
+from legendretron_fast.modules.init import paper, streamed
 
 
 class LikeMps(TorchDispatchMode):

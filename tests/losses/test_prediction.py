@@ -13,7 +13,9 @@ from legendretron_fast._core.allowed import best_class
 from legendretron_fast._ops import planning
 from legendretron_fast._ops.backends import load_triton
 from legendretron_fast._ops.extension import native
-from legendretron_fast._ops.library import flat_options
+from legendretron_fast._ops.library import arguments_of
+from legendretron_fast._ops.operations import OPERATIONS
+from legendretron_fast._options import Operands
 
 NETS = ["legendretron", "softmax+", "net_canonical"]
 LEARNED = [*NETS, "canonical"]
@@ -261,7 +263,8 @@ def test_compile_keeps_the_fused_operations(fused):
 def test_opcheck(method):
     criterion = make("net_canonical", 6, CPU).requires_grad_(False)
     x = torch.randn(3, 6)
-    arguments = x, *criterion._learned(), some_allowed(x, 6), *flat_options(criterion._options())
+    operands = Operands(x, None, None, *criterion._learned(), allowed=some_allowed(x, 6))
+    arguments = *arguments_of(OPERATIONS[method], operands, criterion._options()), False
     report = torch.library.opcheck(getattr(torch.ops.legendretron_fast, method), arguments)
     assert set(report.values()) == {"SUCCESS"}
 

@@ -273,8 +273,8 @@ def test_from_pretrained_with_a_noise_table(model_with, tmp_path):
     model_with(nn.Identity)().save_pretrained(tmp_path / "without")
     model = model_with(lambda: lf.NoisyLabelLoss(9)).from_pretrained(tmp_path / "without")
     assert_holds(model.criterion, lf.NoisyLabelLoss(9).state_dict())
-    model.criterion.train()(X, Y)
+    model.criterion.train()(X.clone().requires_grad_(), Y).backward()
     model.save_pretrained(tmp_path / "with")
     loaded = type(model).from_pretrained(tmp_path / "with", dtype=torch.bfloat16).criterion
     assert_holds(loaded, model.criterion.state_dict())
-    assert loaded.noise_rate() > 0
+    assert loaded.counts.any() and loaded.totals.any()

@@ -183,10 +183,11 @@ def test_autocast_gives_float32(backend):
 
 
 @pytest.mark.parametrize("label", [9, -1])
+@pytest.mark.chosen(90, label=9)
 def test_a_label_out_of_range(backend, label):
     criterion, (x, y) = taught(9, backend, reduction="none"), batch(4, 9, backend)
     y[2] = label
-    if backend.name == "triton" or backend.is_gpu:
+    if backend.is_gpu:
         found = evaluate(criterion, x, y)
         for nan in found["loss"].isnan(), found["input"].isnan().all(1):
             assert nan.tolist() == [False, False, True, False]
@@ -204,16 +205,18 @@ SOURCES, RATES = torch.arange(4)[:, None], torch.ones(4, 1)
     [
         (lambda: lf.NoisyLabelLoss(1), "num_classes must be from 2"),
         (lambda: lf.NoisyLabelLoss(2**24 + 1), "num_classes must be from 2"),
-        (lambda: lf.NoisyLabelLoss(4, label_smoothing=0.1), "label_smoothing must be 0.*undo"),
         (lambda: lf.NoisyLabelLoss(4, weight=torch.ones(3)), r"weight must have shape \(4,\)"),
         (lambda: lf.NoisyLabelLoss(5)(X, Y), "input has 4 classes.*num_classes is 5"),
-        (lambda: lf.NoisyLabelLoss(4)(X, X.softmax(1)), "takes integer labels.*mixup"),
-        (lambda: lf.LinearLoss(lf.NoisyLabelLoss(4))(X, X[:4], X), "takes integer labels"),
+        (lambda: noisy_label_loss(X, X.softmax(1), SOURCES, RATES), "takes integer labels"),
+        (lambda: lf.NoisyLabelLoss(4)(X, X.softmax(1).requires_grad_()), "gives it none"),
+        (lambda: lf.NoisyLabelLoss(4)(X, X[:, :3]), r"target has shape \(6, 3\)"),
+        (lambda: lf.NoisyLabelLoss(4)(X, X[:, :1]), r"target has shape \(6, 1\)"),
+        (lambda: lf.NoisyLabelLoss(4)(X, Y[:, None]), r"target has shape \(6, 1\)"),
+        (lambda: lf.NoisyLabelLoss(4)(X, Y.bool()), "target must be integer labels or"),
         (lambda: lf.NoisyLabelLoss(4)(X, Y[:5]), r"target has shape \(5,\)"),
         (lambda: lf.NoisyLabelLoss(4)(X, Y.tolist()), "target must be a tensor"),
         (lambda: lf.NoisyLabelLoss(4)(X.long(), Y), "input must be float32"),
         (lambda: lf.NoisyLabelLoss(4, device="meta")(X, Y), "noise table on meta"),
-        (lambda: lf.NoisyLabelLoss(4).type(torch.half)(X, Y), "integer buffers were cast"),
         (lambda: lf.NoisyLabelLoss(4).confusions(-1), "k must be from 0"),
         (lambda: noisy_label_loss(X, Y, RATES, RATES), "sources must be an integer tensor"),
         (lambda: noisy_label_loss(X, Y, SOURCES[:3], RATES), "sources must have 4 rows"),

@@ -1,11 +1,14 @@
 """The noisy-label loss under checkpointing, compile, torch.func, the linear head and DDP."""
 
+import contextlib
+from functools import partial
+
 import pytest
 import torch
-from support import assert_close, evaluate
+from support import assert_close, available, evaluate
 from support import noisy as checks
 from support.head import CPU, Unfused
-from support.noisy import assert_alike, noisy_batch, same, state, taught
+from support.noisy import assert_alike, mixed, noisy_batch, same, state, taught, teach
 from support.rank_pool import RankPool
 from torch.utils.checkpoint import checkpoint
 
@@ -39,31 +42,16 @@ def test_a_backward_pass_uses_the_table_that_its_forward_pass_saw(backend):
     torch.testing.assert_close(found, steps(squared(taught(9, backend)), backend, seeds=(7,))[1][0])
 
 
-@pytest.mark.parametrize(("order", "seeds"), [("together", (7, 8, 8)), ("in turn", (7, 8, 9))])
-def test_checkpointing_changes_nothing(backend, order, seeds):
+@pytest.mark.parametrize("order", ["together", "in turn"])
+def test_checkpointing_changes_nothing(backend, order):
     plain, wrapped = taught(9, backend).train(), taught(9, backend).train()
-    found = steps(
-        lambda x, y: checkpoint(squared(wrapped), x, y, use_reentrant=False), backend, order, seeds
-    )
-    expected = steps(squared(plain), backend, order, seeds)
-    if len(set(seeds)) < len(seeds):  # equal batches are told apart in the first backward pass only
-        found, expected = [(losses, grads[0]) for losses, grads in (found, expected)]
-    torch.testing.assert_close(found, expected)
+    found = steps(lambda x, y: _checkpointed(wrapped, x, y).square(), backend, order)
+    torch.testing.assert_close(found, steps(squared(plain), backend, order))
     assert same(plain, wrapped)
 
 
-def test_equal_batches_under_checkpointing():
-    grads = []
-    for wrap in lambda f, *a: f(*a), lambda f, *a: checkpoint(f, *a, use_reentrant=False):
-        criterion, (x, y) = taught(9).train(), noisy_batch(30, 9, 7)
-        xs = [x.clone().requires_grad_() for _ in range(2)]
-        grads.append(torch.autograd.grad(sum(wrap(criterion, x, y) for x in xs), xs))
-    torch.testing.assert_close(*grads)
-    assert not torch.allclose(*grads[0])
-
-
-def _many_calls(wrap, count=16):
-    criterion, batches = lf.NoisyLabelLoss(9), [noisy_batch(64, 9, seed) for seed in range(count)]
+def _many_calls(wrap, count=40):
+    criterion, batches = taught(9).train(), [noisy_batch(64, 9, seed) for seed in range(count)]
     sum(wrap(criterion, x.requires_grad_(), y) for x, y in batches).backward()
     return [x.grad for x, _ in batches]
 
@@ -77,15 +65,15 @@ def _frozen_after_a_step(wrap):
 
 
 def _taught_before_the_backward_pass(wrap):
-    criterion, (x, y) = lf.NoisyLabelLoss(9).eval(), noisy_batch(200, 9, 0)
+    criterion, (x, y) = taught(9), noisy_batch(200, 9, 0)
     loss = wrap(criterion, x.requires_grad_(), y)
-    criterion.train()(*noisy_batch(200, 9, 1))
+    teach(criterion.train(), *noisy_batch(200, 9, 1))
     criterion.eval()
     return torch.autograd.grad(loss, x)
 
 
 def _two_heads(wrap):
-    head, (x, y) = lf.LinearLoss(lf.NoisyLabelLoss(9)), noisy_batch(200, 9, 0)
+    head, (x, y) = lf.LinearLoss(taught(9).train()), noisy_batch(200, 9, 0)
     weights = [(scale * torch.eye(9)).requires_grad_() for scale in (1.0, 0.8)]
     loss = wrap(lambda x, a, b: head(x, a, y) + head(x, b, y), x, *weights)
     return torch.autograd.grad(loss, weights)
@@ -102,36 +90,21 @@ def test_a_recomputation_finds_the_table_of_its_own_call(run):
     torch.testing.assert_close(run(_checkpointed), run(lambda f, *a: f(*a)))
 
 
-def test_too_many_waiting_checkpoints_are_refused():
-    with pytest.raises(RuntimeError, match="more than 16 checkpointed calls"):
-        _many_calls(_checkpointed, 17)
-
-
 def test_new_criteria_share_one_compiled_step():
     step, (x, y) = compiled(lambda criterion, x, y: criterion(x, y), "eager"), noisy_batch(9, 9, 0)
     for _ in range(10):  # past torch's limit of recompilations
         ours, plain = lf.NoisyLabelLoss(9), lf.NoisyLabelLoss(9)
-        torch.testing.assert_close(step(ours, x.requires_grad_(), y), plain(x, y))
-        assert same(ours, plain)
+        torch.testing.assert_close(teach(partial(step, ours), x, y), teach(plain, x, y))
+        assert same(ours, plain) and ours.counts.any()
 
 
-def test_reentrant_checkpointing_learns_each_batch_once(backend):
-    """Its forward pass has no gradients, so the table learns in the backward pass."""
-    fixed, plain, wrapped = (taught(9, backend).train(mode) for mode in (False, True, True))
-
-    def call(x, y):
-        return checkpoint(squared(wrapped), x, y, use_reentrant=True)
-
-    torch.testing.assert_close(*[steps(f, backend, seeds=(7,)) for f in (call, squared(plain))])
-    assert same(plain, wrapped)
-    fixed.load_state_dict(wrapped.state_dict())
-    before = wrapped.counts.sum()
-    found, expected = (steps(f, backend, "in turn", (8, 9)) for f in (call, squared(fixed)))
-    torch.testing.assert_close(found, expected)
-    steps(squared(plain), backend, "in turn", (8, 9))
-    assert float(wrapped.counts.sum() - before) == pytest.approx(
-        float(plain.counts.sum() - before), rel=0.01
-    )
+def test_reentrant_checkpointing(backend):
+    plain, wrapped = taught(9, backend).train(), taught(9, backend).train()
+    for seed in 7, 8:
+        batch = noisy_batch(30, 9, seed, device=backend.device)
+        found = teach(partial(checkpoint, wrapped, use_reentrant=True), *batch)
+        torch.testing.assert_close(found, teach(plain, *batch))
+    assert same(plain, wrapped) and not same(plain, taught(9))
 
 
 @pytest.mark.parametrize("how", ["inside", "around", "reentrant around"])
@@ -142,7 +115,7 @@ def test_checkpointing_and_compile(how):
     def call(x, y):
         return checkpoint(inner, x, y, use_reentrant=how == "reentrant around")
 
-    call, grads = torch.compile(call, backend="aot_eager") if how == "inside" else call, []
+    call, grads = compiled(call) if how == "inside" else call, []
     for function in call, squared(plain):
         for seed in 7, 8:
             x, y = noisy_batch(30, 9, seed)
@@ -176,17 +149,29 @@ def test_inductor():
     assert same(eager, traced)
 
 
+@pytest.mark.parametrize("how", ["compiled", "compiled autograd", "create_graph"])
+def test_two_calls_and_a_second_backward_pass_teach_as_in_eager_mode(how):
+    eager, other, (x, y) = taught(9).train(), taught(9).train(), noisy_batch(30, 9, 7)
+    for criterion in eager, other:
+        call = compiled(criterion) if how == "compiled" and criterion is other else criterion
+        loss = 0.2 * call(x.requires_grad_(), y.roll(1)) + 0.8 * call(x, y)
+        compiler = contextlib.nullcontext()
+        if how == "compiled autograd" and criterion is other:
+            compiler = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
+        with compiler:
+            for _ in range(2):
+                graph = how == "create_graph" and criterion is other
+                torch.autograd.grad(loss, x, retain_graph=True, create_graph=graph)
+    assert same(eager, other) and not same(eager, taught(9))
+
+
 def test_the_custom_ops():
     criterion, (x, y) = taught(9), noisy_batch(6, 9)
-    table, ops = (criterion.rivals, criterion.counts, criterion.totals), torch.ops.legendretron_fast
-    arguments = *table, x, y, torch.float32, True, criterion._token
-    torch.library.opcheck(ops.noise_look_up.default, arguments)
-    sources, rates, labels = ops.noise_look_up(*arguments)
-    evidence = lf.autograd.FusedNoisyLabel.apply(x, y, None, sources, rates, lf.autograd.Options())[
-        1
-    ]
-    arguments = *table, labels, sources, rates, evidence, criterion._token
-    torch.library.opcheck(ops.noise_learn.default, arguments)
+    token, ops = criterion.running_table.token, torch.ops.legendretron_fast
+    torch.library.opcheck(ops.noise_look_up.default, (token, y, torch.float32, "auto"))
+    lines = ops.noise_look_up(token, y, torch.float32, "auto")
+    arguments = x.requires_grad_(), y, None, *lines, *criterion._options()[:14], True
+    torch.library.opcheck(ops.noisy.default, arguments)
 
 
 def test_transforms_and_export_take_the_table_as_it_is():
@@ -232,6 +217,16 @@ def test_the_linear_head(backend, reduction, how):
     assert not same(fused, state(taught(9, backend, **options)))
 
 
+@pytest.mark.parametrize("how", ["eager", "compiled"])
+def test_the_linear_head_under_mixup(how):
+    head, plain = lf.LinearLoss(taught(9).train(), chunk_rows=16), taught(9).train()
+    call, (x, y) = compiled(head) if how == "compiled" else head, noisy_batch(24, 9, 7)
+    found = checks.evaluate(lambda x, y: call(x, torch.eye(9), y), x, mixed(y, 9))
+    assert_close(found, checks.evaluate(plain, x, mixed(y, 9)), 1e-5)
+    assert_alike(head.loss, plain)
+    assert not same(plain, taught(9))
+
+
 def test_the_linear_head_in_bfloat16_and_its_predictions():
     head, unfused = lf.LinearLoss(taught(9).train()), Unfused(taught(9).train())
     found, expected = (head_step(h, CPU, 7, torch.bfloat16) for h in (head, unfused))
@@ -255,6 +250,17 @@ def test_ranks_learn_as_one_process(ranks, how):
     ranks.run(checks.ranks_learn_as_one_process, how, CPU)
 
 
-def test_groups_and_sharding(ranks):
+def test_groups_learn_apart(ranks):
     ranks.run(checks.groups_learn_apart)
-    ranks.run(checks.sharding_is_refused)
+
+
+def test_by_default_each_rank_keeps_its_own(ranks):
+    ranks.run(checks.by_default_each_rank_keeps_its_own)
+
+
+@pytest.mark.parametrize("form", ["labels", "smoothed", "mixed", "head"])
+@pytest.mark.parametrize("name", ["cpu", "triton"])
+def test_shards_learn_as_one_process(ranks, name, form):
+    if reason := available(name):
+        pytest.skip(reason)
+    ranks.run(checks.shards_learn_as_one_process, form, CPU._replace(name=name))

@@ -2,17 +2,18 @@
 
 import copy
 import pickle
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 from support import emulation, evaluate
 from support.head import Watch
-from support.noisy import assert_alike, noisy_batch, same, state, taught
+from support.noisy import assert_alike, mixed, noisy_batch, same, state, taught, teach
 
 import legendretron_fast as lf
 from legendretron_fast._ops.extension import native
-from legendretron_fast.reference.noise_table import SLOTS, STRAY, UNIT
+from legendretron_fast.reference.noise_table import FULL, SEEN, SLOTS, STRAY, UNIT, from_lines
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "noisy_v1.pt"
 
@@ -24,13 +25,13 @@ def fresh(classes, backend, **options):
 def test_one_row_by_hand(backend):
     criterion = fresh(3, backend)
     p = torch.tensor([[0.2, 0.7, 0.1]], dtype=torch.float64, device=backend.device)
-    criterion(p.log(), p.new_zeros(1).long())
+    teach(criterion, p.log(), p.new_zeros(1).long())
     q = (p**4 / (p**4).sum())[0].tolist()
-    floor, kept = 0.5 / 3, 1200 / 1201
+    floor = 0.5 / 3
     own, stray = (0.49 * part / (0.5 * q[0] + floor) for part in (0.5 * q[0], floor))
-    found = (criterion.counts[0, [0, 1, STRAY]].double() / UNIT / kept).tolist()
-    assert found == pytest.approx([own, stray * q[1], stray * (1 - q[1])], abs=1e-6)
-    assert criterion.rivals[0, 0] == 1 and criterion.counts.count_nonzero() == 3
+    found = (criterion.counts[0, [0, 1, STRAY, SEEN]].double() / UNIT).tolist()
+    assert found == pytest.approx([own, stray * q[1], stray * (1 - q[1]), 1], abs=1e-6)
+    assert criterion.rivals[0, 0] == 1 and criterion.counts.count_nonzero() == 4
 
 
 @pytest.mark.parametrize(
@@ -44,8 +45,10 @@ def test_the_kernels_learn_as_the_reference(fused, classes, dtype):
     for step in range(20 if classes == 40 and not fused.is_gpu else 2):
         x, y = noisy_batch(70 if classes < 100 else 6, classes, 10 + step, dtype)
         y[::3], y[1] = 0, -100  # many claims on one label, which fill its slots and then evict
-        ours(x.to(fused.device), y.to(fused.device)), reference(x, y)
+        teach(ours, x.to(fused.device), y.to(fused.device)), teach(reference, x, y)
         assert_alike(ours, reference)
+    for table in ours.running_table.counts, reference.running_table.counts:
+        assert torch.equal(table.totals, from_lines(*table[:2]).totals) and not table.pending.any()
     assert step < 19 or reference.counts[0, :SLOTS].all()
 
 
@@ -68,7 +71,7 @@ def test_every_instruction_set_and_thread_count():
         native.use_instruction_set(native.instruction_sets()[-1])
 
 
-def test_it_learns_only_in_training_with_gradients(backend):
+def test_it_learns_only_in_training_and_once_in_the_backward_pass(backend):
     criterion, (x, y) = taught(9, backend), noisy_batch(30, 9, 7, device=backend.device)
     before = state(criterion)
     evaluate(criterion, x, y)
@@ -79,15 +82,106 @@ def test_it_learns_only_in_training_with_gradients(backend):
     criterion.label_quality(x, y), criterion.prob(x), criterion.predict(x), criterion.table()
     assert same(criterion, before)
     loss = criterion(x.requires_grad_(), y)
+    assert same(criterion, before)
+    loss /= 4
+    loss.backward(retain_graph=True)
     after = state(criterion)
-    loss.backward(retain_graph=True), loss.backward()
+    loss.backward()
     assert same(criterion, after) and not same(before, after)
+    assert not list(criterion.buffers())
     assert not list(criterion.parameters())
+
+
+def test_a_loss_scale_or_a_way_of_averaging_changes_nothing(backend):
+    ways = {
+        "mean": lambda loss, y: loss,
+        "sum": lambda loss, y: loss / (y >= 0).sum() / 3,
+        "none": lambda loss, y: loss.mean() * 65536,
+    }
+    tables = []
+    for reduction, way in ways.items():
+        tables.append(criterion := taught(9, backend, reduction=reduction).train())
+        for n in 30, 4, 30:
+            x, y = noisy_batch(n, 9, n, device=backend.device)
+            y[: n // 4] = -100
+            way(criterion(x.requires_grad_(), y), y).backward()
+    assert_alike(tables[0], tables[1])
+    added = [(t.counts - taught(9, backend).counts)[:, SEEN].sum().item() / UNIT for t in tables]
+    assert added == pytest.approx([49] * 3, abs=0.5)
+
+
+@pytest.mark.parametrize("upstream", [0.0, torch.inf, torch.nan])
+def test_an_overflowed_or_idle_step_teaches_nothing(backend, upstream):
+    criterion, plain = taught(9, backend).train(), taught(9, backend).train()
+    batch = noisy_batch(30, 9, 7, device=backend.device)
+    teach(criterion, *batch, upstream)
+    assert same(criterion, plain)
+    teach(criterion, *batch), teach(plain, *batch)
+    assert same(criterion, plain)
+
+
+def test_each_row_and_each_call_counts_by_its_share(backend):
+    criterion, y = fresh(4, backend, reduction="none"), torch.arange(4, device=backend.device)
+    x = 9 * torch.eye(4, device=backend.device)
+    teach(criterion, x, y, [8.0, 4.0, 2.0, 0.0])
+    assert (criterion.counts[:, SEEN] / UNIT).tolist() == [1, 0.5, 0.25, 0]
+    teach(criterion, x, y, [0.0, 0.0, 0.0, 2.0])
+    assert criterion.counts[3, SEEN] / UNIT == 0.25
+
+
+def test_a_mixed_row_teaches_its_first_label_as_far_as_that_leads(backend):
+    x, y = noisy_batch(30, 9, 7, device=backend.device)
+    hard, soft, even, one_hot = (taught(9, backend).train() for _ in range(4))
+    teach(hard, x, y), teach(one_hot, x, mixed(y, 9, 1, 0))
+    assert_alike(hard, one_hot)
+    teach(even, x, mixed(y, 9, 0.5)), teach(soft, x, mixed(y, 9, 0.9))
+    assert same(even, taught(9))
+    full, part = ((t.counts - even.counts)[:, SEEN].float() for t in (hard, soft))
+    assert 0 < part.sum() < full.sum()
+    torch.testing.assert_close(part / part.sum(), full / full.sum())
+
+
+def test_a_step_touches_only_its_own_labels(backend):
+    criterion, before = taught(40, backend).train(), taught(40, backend).counts
+    x, y = noisy_batch(900, 40, 7, device=backend.device)
+    teach(criterion, x, y % 3)
+    assert (criterion.counts != before).any(1).nonzero().flatten().tolist() == [0, 1, 2]
+
+
+def test_rare_and_common_labels_keep_their_weights():
+    """A tenth of the common class gets the rare label, and is most of what has that label."""
+    criterion, truth = lf.NoisyLabelLoss(3), torch.tensor([0] * 100 + [1] * 20 + [2] * 80)
+    labels = truth.index_fill(0, torch.arange(10), 1)
+    for _ in range(300):
+        teach(criterion, 9 * torch.eye(3)[truth], labels)
+    assert criterion.confusions(1)[0] == pytest.approx((0, 1, 0.1), abs=0.01)
+    assert criterion.noise_rate() == pytest.approx(0.05, abs=0.01)
+
+
+def test_it_follows_a_change_and_never_overflows(fused):
+    criterion, truth = fresh(2, fused), torch.arange(200, device=fused.device) % 2
+    counts = torch.zeros_like(criterion.counts)
+    counts[:, 0] = counts[:, SEEN] = FULL // 2
+    criterion.load_state_dict(state(criterion) | {"counts": counts})
+    labels = truth.index_fill(0, torch.arange(0, 80, 2, device=fused.device), 1)
+    for _ in range(3):
+        teach(criterion, 9 * torch.eye(2, device=fused.device)[truth], labels)
+    assert torch.equal(criterion.counts[:, SEEN], counts[:, SEEN])
+    assert 0.01 < criterion.counts[1, 1:SEEN].sum() / counts[1, 0] < 0.05
+
+
+def test_a_thread_that_evaluates_sees_a_whole_table():
+    criterion, (x, y) = taught(2000).train(), noisy_batch(256, 2000, 7)
+    trainer = threading.Thread(target=lambda: [teach(criterion, x, y) for _ in range(60)])
+    trainer.start()
+    while trainer.is_alive():
+        table = criterion._snapshot()
+        assert torch.equal(table.totals, from_lines(*table[:2]).totals)
 
 
 def test_bad_and_ignored_rows_never_reach_it_and_order_is_nothing(backend):
     x, y = noisy_batch(30, 9, 7, device=backend.device)
-    clean, mixed = taught(9, backend).train(), taught(9, backend).train()
+    clean, both = taught(9, backend).train(), taught(9, backend).train()
     junk, labels = x[:5].clone(), y[:5].clone()
     junk[0, 3], junk[1, 0], junk[2], junk[3], labels[3:] = (
         torch.nan,
@@ -96,47 +190,49 @@ def test_bad_and_ignored_rows_never_reach_it_and_order_is_nothing(backend):
         torch.nan,
         -100,
     )
-    before = state(mixed)
-    mixed(junk, labels)
-    assert same(mixed, before)
-    clean(x, y), mixed(torch.cat([junk, x.flip(0)]), torch.cat([labels, y.flip(0)]))
-    assert same(clean, mixed)
+    before = state(both)
+    teach(both, junk, labels)
+    assert same(both, before)
+    teach(clean, x, y), teach(both, torch.cat([junk, x.flip(0)]), torch.cat([labels, y.flip(0)]))
+    assert same(clean, both)
 
 
 def test_a_refused_batch_leaves_it_alone():
     criterion, (x, y) = taught(9).train(), noisy_batch(30, 9, 7)
     before, y[-1] = state(criterion), 9
     with pytest.raises(IndexError):
-        criterion(x, y)
+        teach(criterion, x, y)
     assert same(criterion, before)
 
 
-def test_the_update_reads_no_value_and_adds_two_launches(triton_backend):
+def test_the_update_reads_no_value_and_adds_three_launches(triton_backend):
     criterion = taught(9, triton_backend)
     x, y = noisy_batch(30, 9, 7, device=triton_backend.device)
-    gpu, launches = emulation.active(), []
+    gpu, launches, one = emulation.active(), [], x.new_ones(())
     for training in False, True:
         with Watch() as watch:
-            criterion.train(training)(x, y)
+            torch.autograd.grad(criterion.train(training)(x.requires_grad_(), y), x, one)
         launches.append(gpu and gpu.launch_count)
     if not triton_backend.interpreted:  # whose copies are torch's operations too
-        assert {name.split(".")[1] for name, _ in watch.calls} <= {"new_empty", "slice"}
-    assert gpu is None or launches == [3, 3 + 5]
+        assert {name.split(".")[1] for name, _ in watch.calls} <= {"new_empty", "empty_like", "detach"}
+    assert gpu is None or launches == [4, 4 + 7]
     assert not same(criterion, taught(9))
 
 
-def test_a_batch_far_longer_than_the_memory_is_kept():
-    criterion = lf.NoisyLabelLoss(2)
-    criterion(*noisy_batch(50_000, 2))
-    assert 600 < criterion.counts.sum() / UNIT < 800
+def test_large_batches_that_hold_few_classes():
+    criterion = lf.NoisyLabelLoss(20)
+    for _ in range(150):
+        truth = torch.randperm(20)[:5][torch.randint(5, (8192,))]
+        teach(criterion, 8 * torch.eye(20)[truth], (truth + (torch.rand(8192) < 0.4)) % 20)
+    assert sum(c.rate for c in criterion.confusions(20)) / 20 == pytest.approx(0.4, abs=0.04)
 
 
 def test_a_million_classes():
     criterion = lf.NoisyLabelLoss(10**6)
     x = torch.zeros(2, 10**6).index_fill(1, torch.tensor([999_999]), 30.0)
     evaluate(criterion, x, torch.tensor([5, 999_999]))
-    assert criterion.confusions()[0][:2] == (999_999, 5)
-    assert sum(buffer.nbytes for buffer in criterion.buffers()) < 213 * 10**6
+    assert criterion.rivals[5, 0] == 999_999 and criterion.counts[5, 1] > 0
+    assert sum(part.nbytes for part in criterion.running_table.counts) < 365 * 10**6
 
 
 def trained(criterion, noise):
@@ -204,6 +300,7 @@ def go_on(criterion):
         copy.deepcopy,
         lambda c: pickle.loads(pickle.dumps(c)),
         lambda c: copy.deepcopy(c).half(),
+        lambda c: copy.deepcopy(c).type(torch.half),
         lambda c: copy.deepcopy(c).to(torch.bfloat16).float(),
     ],
 )
@@ -211,7 +308,7 @@ def test_copies_and_casts_go_on_alike_and_apart(again):
     criterion = taught(9)
     other, before = again(criterion), state(criterion)
     found = go_on(torch.compile(other, fullgraph=True, backend="eager"))
-    assert same(criterion, before) and other._token != criterion._token
+    assert same(criterion, before)
     torch.testing.assert_close(found, go_on(criterion), rtol=0, atol=0)
 
 
@@ -221,11 +318,15 @@ def test_version_1_opens(assign):
     loaded = lf.NoisyLabelLoss(9, device="meta" if assign else "cpu")
     loaded.load_state_dict(stored["state_dict"], assign=assign)
     for criterion in loaded, stored["module"]:
-        assert same(criterion, stored["state_dict"])
+        assert torch.equal(criterion.rivals, stored["state_dict"]["rivals"])
+        assert torch.equal(criterion.counts[:, :SEEN], stored["state_dict"]["counts"][:, :SEEN])
         assert criterion.noise_rate() == stored["noise_rate"]
         torch.testing.assert_close(tuple(criterion.table()), stored["table"])
-        losses = [criterion.train()(stored["x"], stored["y"]) for _ in range(2)]
-        torch.testing.assert_close(losses, stored["losses"])
+        assert teach(criterion.train(), stored["x"], stored["y"]).isfinite()
+    assert stored["module"].sync and not loaded.sync
+    halved = {name: tensor.half() for name, tensor in stored["state_dict"].items()}
+    loaded.load_state_dict(halved)
+    assert not loaded.counts.any()
 
 
 @pytest.mark.parametrize(
@@ -233,18 +334,17 @@ def test_version_1_opens(assign):
     [
         (lambda a, b: sum(a / 10 for _ in range(10)), "all"),
         (lambda a, b: (a + b) / 2, "rate"),
-        (lambda a, b: a.bfloat16(), "rate"),
-        (lambda a, b: a.half(), "nothing"),  # the counts overflow
+        (lambda a, b: a.bfloat16(), "all"),
     ],
 )
 def test_an_averaged_or_cast_state_loads_as_a_sound_table(edit, keeps):
-    original, later, criterion = taught(300), taught(300).train(), lf.NoisyLabelLoss(300)
-    later(*noisy_batch(100, 300, 7))
+    original, later, criterion = taught(200), taught(200).train(), lf.NoisyLabelLoss(200)
+    teach(later, *noisy_batch(100, 200, 7))
     criterion.load_state_dict({k: edit(v, state(later)[k]) for k, v in state(original).items()})
     sources, rates, floor, _ = criterion.table()
-    chances = torch.zeros(300).index_add(0, sources.clamp_min(0).flatten(), rates.flatten())
-    torch.testing.assert_close(chances + floor.sum(), torch.ones(300))
-    rate = original.noise_rate() if keeps != "nothing" else 0
+    chances = torch.zeros(200).index_add(0, sources.clamp_min(0).flatten(), rates.flatten())
+    torch.testing.assert_close(chances + floor.sum(), torch.ones(200))
+    rate = original.noise_rate()
     assert criterion.noise_rate() == pytest.approx(rate, abs=0.02)
     assert keeps != "all" or torch.equal(criterion.rivals, original.rivals)
 
@@ -252,9 +352,10 @@ def test_an_averaged_or_cast_state_loads_as_a_sound_table(edit, keeps):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda s: s | {"_extra_state": torch.tensor([2, 9, 16])}, "format version 2"),
+        (lambda s: s | {"_extra_state": torch.tensor([3, 9, 16])}, "format version 3"),
         (lambda s: state(lf.NoisyLabelLoss(8)), "'num_classes': 8"),
         (lambda s: s | {"counts": -s["counts"]}, "negative or NaN"),
+        (lambda s: {k: v.half() for k, v in s.items()}, "cast to torch.float16.*Cast only"),
         (lambda s: {k: v for k, v in s.items() if k != "totals"}, "Missing key"),
     ],
 )

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from legendretron_fast import margin
 from legendretron_fast._core import torch_state
-from legendretron_fast._head import products
-from legendretron_fast._ops import backends
+from legendretron_fast._ops import backends, planning
+from legendretron_fast._ops.head import products
 from support import LOSSES, Backend, scramble
 
 CPU = Backend("cpu", "cpu")
@@ -63,6 +63,7 @@ class Watch(TorchDispatchMode):
 def as_on_a_gpu():
     """The head takes a GPU's steps, around whichever kernels the backend has."""
     with (
+        mock.patch.dict(planning._plans, clear=True),
         mock.patch.object(backends, "on_host", lambda *_: False),
         mock.patch.object(products, "adds_in_float32", lambda *_: True),
         Watch() as watch,

@@ -3,11 +3,13 @@
 import copy
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import legendretron_fast as lf
+from support import assert_close
 
 
 def noisy_batch(n, classes, seed=0, dtype=torch.float32, device="cpu"):
@@ -20,12 +22,33 @@ def noisy_batch(n, classes, seed=0, dtype=torch.float32, device="cpu"):
     return x.to(device, dtype), (y % classes).to(device)
 
 
+def mixed(y, classes, share=0.7, smoothing=0.1):
+    """The target of mixup with smoothing, whose second labels differ from the first."""
+    second = (y + 1 + torch.arange(len(y)).to(y) % (classes - 1)) % classes
+    one, other = (torch.nn.functional.one_hot(t, classes).float() for t in (y, second))
+    return (1 - smoothing) * (share * one + (1 - share) * other) + smoothing / classes
+
+
+def evaluate(criterion, x, y, upstream=None):
+    """`support.evaluate`, but a probability target takes no gradient."""
+    loss = criterion(x := x.detach().requires_grad_(), y)
+    upstream = torch.ones_like(loss) if upstream is None else upstream.to(loss)
+    return {"loss": loss.detach(), "input": torch.autograd.grad(loss, x, upstream)[0]}
+
+
+def teach(criterion, x, y, upstream=None):
+    """One training step's effect on the table. Returns the loss."""
+    loss = criterion(x.detach().requires_grad_(), y)
+    loss.backward(torch.ones_like(loss) if upstream is None else torch.as_tensor(upstream).to(loss))
+    return loss.detach()
+
+
 @functools.cache
 def _taught_state(classes):
     criterion = lf.NoisyLabelLoss(classes, backend="reference")
     for seed in range(6):
         x, y = noisy_batch(min(20 * classes, 300), classes, seed)
-        criterion(x, y.where(y != 1, 2) % classes if seed else y.where(y != 1, 0))
+        teach(criterion, x, y.where(y != 1, 2) % classes if seed else y.where(y != 1, 0))
     return criterion.state_dict()
 
 
@@ -75,26 +98,56 @@ def ranks_learn_as_one_process(how, backend):
         rows = torch.arange(40).tensor_split([7, 19][: world - 1])
         if step == 2:
             y[rows[0]] = -100
-        call(x[rows[rank]].requires_grad_(), y[rows[rank]]).backward()
-        alone(x, y)
-        assert same(criterion, alone) and criterion.noise_rate() > 0
+        teach(call, x[rows[rank]], y[rows[rank]])
+        teach(alone, x, y)
+        assert same(criterion, alone) and criterion.counts.any()
 
 
 def groups_learn_apart():
     rank = dist.get_rank()
     groups = dist.new_group([0, 1]), dist.new_group([2])
     criterion = lf.NoisyLabelLoss(9, process_group=groups[rank // 2])
-    alone = lf.NoisyLabelLoss(9, sync=False)
-    criterion(*noisy_batch(20, 9, rank))
+    alone = lf.NoisyLabelLoss(9)
+    teach(criterion, *noisy_batch(20, 9, rank))
     batches = [noisy_batch(20, 9, each) for each in ([0, 1], [2])[rank // 2]]
-    alone(*map(torch.cat, zip(*batches, strict=True)))
+    teach(alone, *map(torch.cat, zip(*batches, strict=True)))
     assert same(criterion, alone)
     if rank == 0:  # evaluation waits for no one
-        copy.copy(criterion).eval()(*noisy_batch(20, 9))
+        teach(copy.copy(criterion).eval(), *noisy_batch(20, 9))
 
 
-def sharding_is_refused():
-    import pytest
+def by_default_each_rank_keeps_its_own():
+    """Also inside DDP, and with unequal numbers of batches."""
+    rank, criterion, alone = dist.get_rank(), lf.NoisyLabelLoss(9), lf.NoisyLabelLoss(9)
+    model = DistributedDataParallel(Model(criterion))
+    with model.join():
+        for step in range(2 + rank):
+            for call in model, alone:
+                teach(call, *noisy_batch(20, 9, 10 * rank + step))
+    assert same(criterion, alone) and criterion.counts.any()
+    if rank == 0:
+        teach(criterion, *noisy_batch(20, 9))
 
-    with pytest.raises(TypeError, match="NoisyLabelLoss cannot be sharded"):
-        lf.distributed.shard_classes(lf.NoisyLabelLoss(9))
+
+def shards_learn_as_one_process(form, backend):
+    rank, sizes = dist.get_rank(), [5, 1, 3]
+    options = {"softcap": 20.0, "weight": torch.arange(1.0, 10), "z_loss": 0.01}
+    options["label_smoothing"] = 0.1 * (form == "smoothed")
+    whole, criterion = (taught(9, b, **options).train() for b in (None, backend))
+    lf.distributed.shard_classes(criterion)
+    for seed in 7, 8:
+        x, y = noisy_batch(20, 9, seed)
+        y[3] = -100
+        y = mixed(y.clamp_min(0), 9) if form == "mixed" else y
+        expected = evaluate(whole, x, y)
+        own = y.split(sizes, 1)[rank] if form == "mixed" else y
+        if form == "head":
+            loss = lf.LinearLoss(criterion)(x.requires_grad_(), torch.eye(9).split(sizes)[rank], y)
+            found = {"loss": loss, "input": torch.autograd.grad(loss, x)[0]}
+        else:
+            found = evaluate(criterion, x.split(sizes, 1)[rank], own)
+            expected["input"] = expected["input"].split(sizes, 1)[rank]
+        assert_close(found, expected, 1e-5)
+        assert_alike(criterion, whole)
+    assert torch.equal(criterion.predict(x.split(sizes, 1)[rank]), x.argmax(1))
+    assert criterion.noise_rate() == pytest.approx(whole.noise_rate(), abs=1e-5)

@@ -23,7 +23,7 @@ def check_steps(lf):
     x, y = torch.randn(9, 7, dtype=torch.float64, requires_grad=True), torch.arange(9) % 7
     criterion(x, y)
     leaves, eye = [x, *criterion.parameters()], torch.eye(7, dtype=torch.float64)
-    truth = F.cross_entropy(lf.reference.monotone_net(*leaves), y)
+    truth = F.cross_entropy(lf.reference.monotone_net(*leaves, learn_scale=True), y)
     grads = torch.autograd.grad(truth, leaves)
     for loss in (
         criterion(x, y),

@@ -77,12 +77,9 @@ class Products:
             return torch.mm(features, weight.T, out=out)[:count]
         return torch.addmm(bias, features, weight.T, out=out)[:count]
 
-    def features_gradient(self, d_logits: Tensor) -> Tensor:
-        """d_logits · weight, for the latest chunk, whose logits this may overwrite."""
-        count = len(d_logits)
-        if len(self._logits) > count:
-            self._logits[:count] = d_logits
-            d_logits = self._logits
+    def features_gradient(self, count: int) -> Tensor:
+        """d_logits · weight, once the latest chunk's `count` rows of logits hold their gradient."""
+        d_logits = self._logits
         if self._through_op:
             return _onednn_linear(d_logits, self.weight.T, None)[:count]
         return (d_logits @ self.weight)[:count]

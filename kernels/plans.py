@@ -1,0 +1,109 @@
+"""The plan of every operation on the row pipeline. `_ops/backends.py` has its contract."""
+
+from functools import cached_property
+from math import nan
+
+import torch
+from torch import Tensor
+
+from legendretron_fast._core.checks import check_labels
+from legendretron_fast._ops.operations import PREDICT, Operation
+from legendretron_fast._ops.plan import Needs, Outcome, Plan, empty_gradients
+from legendretron_fast._options import Operands, Options, accumulator
+
+from . import problem, runtime
+from .call import Tensors
+from .pipeline import Buffers, Pipeline, has_whole_rows
+
+_INPUT = frozenset(["input"])
+
+
+class RowPlan(Plan):
+    """It lays out each pass's launches when that pass first runs."""
+
+    def __init__(
+        self, operation: Operation, operands: Operands, options: Options, needs: Needs
+    ) -> None:
+        super().__init__(operation, operands, options, needs)
+        input, name = operands.input, operation.name
+        self.shape, self.dtype = operation.result(operands, options)
+        self.wide, self.is_loss = accumulator(input.dtype), operands.target is not None
+        if not operation.differentiable:  # the best class leaves as a row's loss would
+            options = options._replace(reduction="none")
+            operands = operands._replace(target=operands.allowed)
+        if operation is PREDICT:
+            operands = operands._replace(link=None)
+        self.saved_size = problem.saved_size(name, operands, options)
+        self.problem = self.reverse = problem.describe(name, operands, options, bool(needs))
+        if needs and not self.is_loss:  # a map's upstream gradient stands in the target's place
+            grad = torch.empty(self.shape, dtype=self.dtype, device="meta")
+            self.reverse = problem.describe(name, operands._replace(target=grad), options, True)
+        self.divisor = float(len(input) if options.reduction == "mean" else 1)  # as expected
+        # float16 nearly always comes with a loss scale, which only the head knows beforehand. But
+        # the head makes no backward call, which is what adds up a link's gradient.
+        self.early = (
+            (needs == _INPUT if options.overwrite else input.dtype is not torch.float16)
+            and "input" in needs
+            and has_whole_rows(self.problem)
+            and self.problem.config.target == "labels"
+            and options.reduction != "none"
+            and (operands.weight is None or options.reduction == "sum")
+        )
+
+    @cached_property
+    def _forward(self) -> Pipeline:
+        return Pipeline(self.problem).forward()
+
+    @cached_property
+    def _forward_early(self) -> Pipeline:
+        return Pipeline(self.problem).forward(self.divisor)
+
+    @cached_property
+    def _backward(self) -> Pipeline:
+        return Pipeline(self.reverse).backward(self.needs, len(self.shape) == 1, nan)
+
+    @cached_property
+    def _backward_early(self) -> Pipeline:
+        """The host cannot read the upstream gradient, so the kernel does, and works if it must."""
+        return Pipeline(self.reverse).backward(self.needs, False, self.divisor)
+
+    def forward(self, operands: Operands, upstream: Tensor | float | None = None) -> Outcome:
+        input, target, weight, rows, scalars, link, sources, rates, allowed, *_ = operands
+        if runtime.INTERPRETED and self.problem.config.target == "labels":
+            check_labels(target, self.problem.sizes.classes, self.options.ignore_index)
+        if not self.is_loss:
+            target, link = allowed, None if self.operation is PREDICT else link
+        saved = input.new_empty(self.saved_size, dtype=self.wide)
+        ops = Tensors(input, target, weight, rows, scalars, link, sources, rates, saved)
+        result = input.new_empty(self.shape, dtype=self.dtype)
+        early = d_x = grad = None
+        if upstream is None or not self.early:
+            pipeline = self._forward
+        else:
+            pipeline, overwrite = self._forward_early, self.options.overwrite
+            early = empty_gradients(operands, _INPUT, overwrite)
+            d_x, grad = early.input, upstream if overwrite else None
+        scratch = saved.new_empty(pipeline.scratch) if pipeline.scratch else saved
+        pipeline.run(Buffers(ops, scratch, result, d_x, upstream=grad), (*ops, grad))  # type: ignore[arg-type]
+        return Outcome(result, saved if self.operation.differentiable else None, early)
+
+    def backward(
+        self, grad: Tensor, saved: Tensor | None, operands: Operands, early: Operands | None = None
+    ) -> Operands:
+        input, target, weight, rows, scalars, link, sources, rates, *_ = operands
+        assert saved is not None
+        if not self.is_loss:
+            target = grad = grad.contiguous()
+        ops = Tensors(input, target, weight, rows, scalars, link, sources, rates, saved)
+        if early is None:
+            pipeline = self._backward
+            d = empty_gradients(operands, self.needs, self.options.overwrite)
+        else:
+            pipeline, d = self._backward_early, early
+            if self.needs != _INPUT:
+                d = empty_gradients(operands, self.needs - _INPUT)._replace(input=early.input)
+        scratch = saved.new_empty(pipeline.scratch) if pipeline.scratch else saved
+        stride = grad.stride(0) if len(self.shape) == 1 else 0
+        outputs = d.input, d.target, d.rows, d.scalars, d.link
+        pipeline.run(Buffers(ops, scratch, grad, *outputs, None, stride), (*ops, grad))
+        return d

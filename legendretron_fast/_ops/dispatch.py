@@ -1,0 +1,151 @@
+"""The way from a call to its plan, and the two passes of every autograd Function.
+
+run ─┬─ the reference        torch.func, export, and devices without kernels
+     ├─ a custom op          tracers and tensor subclasses
+     └─ a Function → plan    all else
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._core.torch_state import EAGER, EXPORTED, TRACED, TRANSFORMED, for_kernels, mode, offloading
+from .._options import Operands, Options
+from . import library, reference
+from .backends import wants_reference
+from .operations import NOISY, Operation
+from .plan import NO_NEEDS, Plan
+from .planning import planned
+
+Gradients = tuple[Tensor | None, ...]
+_Function = TypeVar("_Function", bound=type)
+
+_applies: dict[Operation, Any] = {}
+_ANY = frozenset(["input"])  # a forward op only asks whether there is a gradient to come
+
+
+def register(operation: Operation) -> Callable[[_Function], _Function]:
+    """Make a Function the one that eager calls of `operation` go through."""
+
+    def decorate(function: Any) -> Any:
+        # `apply` without its Python part, which serves torch.func and shows in a small step.
+        _applies[operation] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        return function
+
+    return decorate
+
+
+def _on_reference(operation: Operation, how: str, input: Tensor, backend: str) -> bool:
+    # An exported program then runs where this package is not installed.
+    if how is TRANSFORMED or (how is EXPORTED and backend == "auto"):
+        return True
+    if not isinstance(input, Tensor) or (operation.is_head and input.is_meta):
+        return True
+    # Where it can, the head runs even the reference in chunks, since memory is what it is for.
+    if operation.is_head and (how is EAGER or (how is TRACED and not operation.differentiable)):
+        return False
+    # Under a checkpoint, only the Function keeps what depends on a noise table from being redone.
+    if operation is NOISY and how is EAGER and not input.is_meta and offloading():
+        return False
+    return wants_reference(backend, input)
+
+
+def run(
+    operation: Operation, operands: Operands, options: Options, how: str | None = None
+) -> Sequence[Any]:
+    """The result and, if the operation shows it, `saved`. `how` is the mode, if that is known."""
+    how = how or mode(operands)
+    if _on_reference(operation, how, operands.input, options.backend):
+        operation.check(operands, options)
+        return reference.evaluate(operation, operands, options)
+    differentiable = operation.differentiable and torch.is_grad_enabled()
+    if how is not EAGER and options.shard is None:  # no schema can hold a shard
+        marks = [getattr(t, "requires_grad", False) for t in operation.positional(operands)]
+        needs = library.needs_of(operation, marks) if differentiable else NO_NEEDS
+        return library.forward(operation, operands, options, needs)
+    plan = planned(operation, operands, options, None if differentiable else NO_NEEDS)
+    if not plan.needs:
+        return plan.forward(operands)
+    outputs = _applies[operation](*operation.pick(operands), plan)
+    return outputs if operation.shows_saved else (outputs,)
+
+
+def mode_without_derivatives(operands: Sequence[Any]) -> str | None:
+    """The mode, if nothing can ask this call for a derivative. An exported program might."""
+    how = mode(operands)
+    wanted = [getattr(t, "requires_grad", False) for t in operands]
+    fixed = not (torch.is_grad_enabled() and any(wanted))
+    return how if fixed and (how is EAGER or how is TRACED) else None
+
+
+def _plan_direct_call(
+    ctx: Any, operation: Operation, operands: Operands, options: Options
+) -> Plan | None:
+    """For a user's own call of a Function. None if a tracer must be shown the custom op."""
+    input = operands.input
+    if mode(operands) is not EAGER and options.shard is None and isinstance(input, Tensor):
+        if not wants_reference(options.backend, input):
+            return None
+        if torch.compiler.is_compiling():
+            operation.check(operands, options)
+            needs = library.needs_of(operation, ctx.needs_input_grad)
+            return reference.plan(operation, operands, options, needs)
+    # Under no_grad the tensors may still require gradients, but there is no graph.
+    return planned(operation, operands, options, None if ctx.next_functions else NO_NEEDS)
+
+
+def forward(ctx: Any, operation: Operation, operands: Operands, given: Options | Plan) -> Any:
+    """A Function's forward pass. `run` gives it a plan where a user gives options."""
+    plan = given if isinstance(given, Plan) else _plan_direct_call(ctx, operation, operands, given)
+    ctx.plan, ctx.options = plan, given.options if isinstance(given, Plan) else given
+    if plan is None:
+        result, saved, early = library.forward(operation, operands, ctx.options, _ANY)
+    else:
+        # Checkpointing and offloading could not free gradients that wait.
+        ctx.hooked = not torch.compiler.is_compiling() and offloading()
+        result, saved, early = plan.forward(operands, None if ctx.hooked else 1.0)
+    ctx.early, ctx.gradients = early is not None, early
+    if not operation.shows_saved:
+        ctx.save_for_backward(saved, *operands)
+        return result
+    # A checkpoint would compute these again, from a noise table that has moved on.
+    ctx.kept = saved, operands.sources, operands.rates
+    ctx.save_for_backward(None, *operands._replace(sources=None, rates=None))
+    shown = saved.detach()
+    ctx.mark_non_differentiable(shown)
+    ctx.set_materialize_grads(False)
+    return result, shown
+
+
+def backward(ctx: Any, operation: Operation, grad: Tensor | None) -> Gradients:
+    """A Function's backward pass."""
+    if grad is None:
+        return (None,) * (len(operation.names) + 1)
+    saved, *tensors = ctx.saved_tensors
+    operands, plan, options = Operands(*tensors), ctx.plan, ctx.options
+    if operation.shows_saved:
+        saved, sources, rates = ctx.kept
+        operands = operands._replace(sources=sources, rates=rates)
+    # Compiled autograd traces the backward pass of an eager forward pass.
+    if plan is None or (torch.compiler.is_compiling() and options.shard is None):
+        needs = library.needs_of(operation, ctx.needs_input_grad)
+        if wants_reference(options.backend, operands.input):
+            grads = reference.differentiate(operation, grad, operands, options, needs)
+        else:
+            saved = None if ctx.early and not operation.is_head else saved
+            grads = library.backward(operation, grad, saved, operands, options, needs)
+        return *operation.positional(grads), None
+    if (plain := for_kernels(grad)) is None:
+        grads = reference.differentiate(operation, grad, operands, options, plan.needs)
+    elif ctx.early:
+        # They are given away, so a second backward pass finds them again. The pop is atomic,
+        # since two threads may run backward through one retained graph.
+        early = ctx.__dict__.pop("gradients", None) or plan.forward(operands, 1.0).gradients
+        grads = plan.backward(plain, saved, operands, early)
+    else:
+        if ctx.hooked:  # hooks may give back other strides
+            plan = planned(operation, operands, options, plan.needs)
+        grads = plan.backward(plain, saved, operands)
+    return *operation.pick(grads), None

@@ -1,0 +1,101 @@
+"""How many rows a chunk has, and its logits."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ..._options import Operands, Options, accumulator
+from .. import backends
+from ..operations import Operation
+from ..plan import Needs, Plan
+from .products import Products
+
+Planner = Callable[[Operation, Operands, Options, Needs], Plan]
+
+# A chunk's logits. At 50,257 classes this is 256 rows.
+_BUDGET = 50 * 2**20
+# Every chunk streams the whole weight, so with fewer rows than this the products wait for memory.
+_EFFICIENT_ROWS = 256
+_ROW_TILE = 16
+
+# On a GPU a chunk's logits and features take no more than the second of these, and the first
+# suffices to hide the cost of its dozen launches. In between, the batch is cut in four.
+_GPU_BUDGETS = 128 * 2**20, 2**29
+_GPU_CHUNKS = 4
+# For each weight, a half-precision chunk moves 12 bytes and does 6 operations a row. An H100 does
+# about 300 while it moves a byte, so with this many rows memory takes under a third of the time.
+_GPU_EFFICIENT_ROWS = 2048
+
+
+def _whole_tiles(rows: int) -> int:
+    return rows - rows % _ROW_TILE if rows > _ROW_TILE else rows
+
+
+def _share(rows: int, parts: int) -> int:
+    """Rows in each of `parts` chunks, rounded up to whole tiles."""
+    return -(-rows // (parts * _ROW_TILE)) * _ROW_TILE
+
+
+def _cpu_rows(logits: int, width: int, dtype: torch.dtype) -> int:
+    rows = _whole_tiles(_BUDGET // (logits * accumulator(dtype).itemsize))
+    # Past the budget, a chunk may grow to an eighth of a float32 weight's size.
+    return max(rows, min(width // 8, _EFFICIENT_ROWS), 1)
+
+
+def _gpu_rows(count: int, logits: int, width: int, dtype: torch.dtype) -> int:
+    least, most = [size // ((logits + width) * dtype.itemsize) for size in _GPU_BUDGETS]
+    rows = min(max(least, _share(count, _GPU_CHUNKS)), most)
+    # Past the budget, a chunk may grow to half the weight's size.
+    rows = _whole_tiles(max(rows, min(width // 2, _GPU_EFFICIENT_ROWS), 1))
+    # The same number of chunks, evened out, takes less memory.
+    return min(rows, _share(count, -(-count // rows))) if count else rows
+
+
+class Chunks:
+    """How heads of one description are cut up. Ranks that share the classes all cut alike."""
+
+    def __init__(self, operands: Operands, options: Options) -> None:
+        features, (logits, width) = operands.input, operands.head_weight.shape
+        self.dtype = options.logits_dtype or features.dtype
+        self.wide, self.ignore_index = accumulator(self.dtype), options.ignore_index
+        self.on_host = backends.on_host(options.backend, features)
+        if (shard := options.shard) is not None:
+            logits = -(-shard.total // shard.world)
+        if options.chunk_rows is not None:
+            self.rows = options.chunk_rows
+        # The reference holds many float32 arrays like the logits, so its chunks are small anywhere.
+        elif self.on_host or backends.wants_reference(options.backend, features):
+            self.rows = _cpu_rows(logits, width, self.dtype)
+        else:
+            self.rows = _gpu_rows(len(features), logits, width, self.dtype)
+
+    def products(self, operands: Operands) -> Products:
+        bias = None if operands.head_bias is None else operands.head_bias.to(self.dtype)
+        return Products(operands.head_weight.to(self.dtype), bias, self.rows, self.on_host)
+
+    def of_the_loss(self, operands: Operands) -> dict[str, Tensor]:
+        """The loss's own tensors by name, converted once rather than for every chunk."""
+        own = {}
+        for name in "weight", "rows", "scalars", "link":
+            if (tensor := getattr(operands, name)) is not None:
+                own[name] = tensor.to(self.wide).contiguous()
+        return own
+
+    def each(
+        self, features: Tensor, ignored: Tensor | None, products: Products
+    ) -> Iterator[tuple[slice | Tensor, Tensor, Tensor]]:
+        """Which rows a chunk has, their features, and their logits, which the next overwrites.
+
+        An ignored row's features may hold anything, so on the host such rows are left out. Finding
+        them would stall a GPU, so there they are zeroed.
+        """
+        kept, step = None, self.rows
+        if ignored is not None and self.on_host:
+            kept, ignored = (~ignored).nonzero()[:, 0] if ignored.any() else None, None
+        for start in range(0, len(features if kept is None else kept), step):
+            which = slice(start, start + step) if kept is None else kept[start : start + step]
+            part = features[which].to(self.dtype)
+            if ignored is not None:
+                part = torch.where(ignored[which, None], 0.0, part)
+            yield which, part, products.logits(part)

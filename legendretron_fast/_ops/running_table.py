@@ -1,0 +1,194 @@
+"""A noise table that is read before a loss, and learns in that loss's backward pass.
+
+It changes at run time, so a tracer sees none of its tensors: only two custom ops, which find the
+table by its token.
+"""
+
+import itertools
+import threading
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._core.torch_state import EAGER, TRACED, for_kernels, mode
+from .._options import PEAKS, Operands, Options, accumulator
+from ..reference import noise_table, ranking
+from ..reference.noise_table import CLAIM, RATES, SLOTS, Lesson, NoiseCounts
+from .dispatch import run
+from .operations import Operation
+from .planning import planned_table
+
+_tables: "weakref.WeakValueDictionary[int, RunningTable]" = weakref.WeakValueDictionary()
+_tokens = itertools.count()
+
+
+class RunningTable:
+    """A `NoisyLabelLoss`'s counts, and whether they are shared among processes."""
+
+    def __init__(self, counts: NoiseCounts) -> None:
+        self.counts, self.classes = counts, len(counts.counts)
+        self.sync, self.process_group = False, None
+        self.lock = threading.Lock()  # so that no thread reads half of an update
+        number = next(_tokens)
+        # A tensor, since torch.compile would compile anew for each value of an integer.
+        _tables[number], self.token = self, torch.tensor(number, device="cpu")
+
+    def look_up(self, labels: Tensor, dtype: torch.dtype, backend: str) -> tuple[Tensor, Tensor]:
+        device = labels.device
+        with self.lock:
+            home = self.counts.counts.device
+            if home == device:
+                plan = planned_table(self.counts, len(labels), dtype, backend)
+                return plan.look_up(self.counts, labels)
+            if home.type == "meta":
+                raise ValueError(
+                    f"target is on {device} but the noise table on {home}; call the loss module's "
+                    "to_empty and reset_parameters first"
+                )
+            if home.type == "cpu":  # FSDP moves a module's parameters and buffers, but not this
+                with torch.inference_mode(False):
+                    self.counts, home = NoiseCounts(*[t.to(device) for t in self.counts]), device
+        # nn.DataParallel's copies all read and teach the original's table.
+        sources, rates = self.look_up(labels.to(home), dtype, backend)
+        return sources.to(device), rates.to(device)
+
+    def learn(self, lesson: Lesson, upstream: Tensor, backend: str) -> None:
+        shared = self.sync and dist.is_available() and dist.is_initialized()
+        with self.lock:
+            table = self.counts
+            if upstream.device != (home := table.counts.device):
+                lesson = Lesson(*[t if t is None else t.to(home) for t in lesson])  # type: ignore[arg-type]
+                upstream = upstream.to(home)
+            sources, dtype = lesson.sources, lesson.rates.dtype
+            plan = planned_table(table, len(sources), dtype, backend)
+            plan.tally(table, lesson, upstream)
+            if shared and dist.get_world_size(self.process_group) > 1:
+                # The ranks' batches may differ in size, so they exchange what those add.
+                claims = table.pending[:, CLAIM].clone()
+                dist.all_reduce(table.pending, group=self.process_group)
+                dist.all_reduce(claims, dist.ReduceOp.MAX, group=self.process_group)
+                table.pending[:, CLAIM] = claims
+                sources = torch.arange(self.classes, device=home)[:, None]
+                plan = planned_table(table, self.classes, dtype, backend)
+            plan.settle(table, sources)
+
+
+@torch.library.custom_op("legendretron_fast::noise_look_up", mutates_args=())
+def _look_up_op(
+    token: Tensor, labels: Tensor, dtype: torch.dtype, backend: str
+) -> tuple[Tensor, Tensor]:
+    return _tables[int(token)].look_up(labels.contiguous(), dtype, backend)
+
+
+@_look_up_op.register_fake
+def _(token: Tensor, labels: Tensor, dtype: torch.dtype, backend: str) -> tuple[Tensor, Tensor]:
+    rows = labels.shape[0]
+    return labels.new_empty(rows, SLOTS), labels.new_empty(rows, RATES, dtype=dtype)
+
+
+@torch.library.custom_op("legendretron_fast::noise_learn", mutates_args=())
+def _learn_op(
+    grad: Tensor,
+    token: Tensor,
+    sources: Tensor,
+    rates: Tensor,
+    evidence: Tensor,
+    dominance: Tensor | None,
+    backend: str,
+) -> Tensor:
+    """Gives `grad` back, which keeps it in the graph."""
+    if (table := _tables.get(int(token))) is not None and (plain := for_kernels(grad)) is not None:
+        given = sources, rates, evidence, dominance
+        table.learn(Lesson(*[t if t is None else t.contiguous() for t in given]), plain, backend)  # type: ignore[arg-type]
+        # Nothing else reads the evidence, and a second backward pass then teaches nothing.
+        evidence.data[: sources.numel() + noise_table.FIELDS * len(sources)].zero_()
+    return grad.clone()
+
+
+_learn_op.register_fake(lambda grad, *_: torch.empty_like(grad))
+
+
+class _Teaching(torch.autograd.Function):
+    """Under a tracer, a copy of the loss whose backward pass teaches the table."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, backend: str, *tensors: Any) -> Tensor:
+        ctx.backend = backend
+        ctx.save_for_backward(*tensors)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        taught = _learn_op(grad.detach(), *ctx.saved_tensors, ctx.backend)
+        return grad if torch.is_grad_enabled() else taught, *[None] * 6
+
+
+class _Teacher:
+    """In eager mode, a hook on the loss's node, which costs less than a node of its own."""
+
+    def __init__(self, table: RunningTable, lesson: Lesson, backend: str) -> None:
+        self.table, self.lessons, self.backend = table, [lesson], backend
+
+    def __call__(self, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+        grad = grads[0]
+        if grad is None or not self.lessons:
+            return None
+        if torch.compiler.is_compiling():  # compiled autograd
+            return _learn_op(grad, self.table.token, *self.lessons[0], self.backend), *grads[1:]
+        if torch.is_grad_enabled():  # the backward pass is itself being recorded
+            with torch.no_grad():
+                return self(grads)
+        if (plain := for_kernels(grad)) is not None:
+            self.table.learn(self.lessons.pop(), plain, self.backend)
+        return None
+
+
+def _peaks(target: Tensor, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The two labels of each row of probabilities, and how far the first is the only one."""
+    masses, labels = ranking.best(target.detach().to(dtype), PEAKS, options.shard)
+    first, second = masses.unbind(1)
+    return labels.flatten(), ((first - second) / (first + second)).nan_to_num(0.0).clamp(0, 1)
+
+
+def run_with_table(
+    operation: Operation, operands: Operands, options: Options, table: RunningTable, learns: bool
+) -> Tensor:
+    """The noisy-label loss or the head's, on `operands` with the table's lines for their target."""
+    how, input, target = mode(operands), operands.input, operands.target
+    spread = isinstance(target, Tensor) and target.is_floating_point()
+    fits = (
+        isinstance(target, Tensor) and target.dim() == 1 + spread and target.device == input.device
+    )
+    if not fits or (spread and target.shape[1] < PEAKS and options.shard is None):
+        operation.check(operands, options)
+    dtype, dominance = accumulator(input.dtype), None
+    if spread:
+        labels, dominance = _peaks(target, options, dtype)
+    else:
+        labels = target.long().contiguous()
+
+    if how is EAGER and not input.is_meta:
+        sources, rates = table.look_up(labels, dtype, options.backend)
+    elif how is TRACED:
+        sources, rates = _look_up_op(table.token, labels, dtype, options.backend)
+    else:  # torch.func allows no side effect, and an exported program has no module to teach
+        counts = NoiseCounts(*[t.to(input.device) for t in table.counts])
+        (sources, rates), learns = noise_table.look_up(counts, labels, dtype), False
+    if spread:
+        sources, rates = sources.view(-1, PEAKS, SLOTS), rates.view(-1, PEAKS, RATES)
+    loss, evidence = run(operation, operands._replace(sources=sources, rates=rates), options, how)[
+        :2
+    ]
+
+    if not (learns and loss.requires_grad):
+        return loss
+    if spread:
+        sources, rates = sources[:, 0].contiguous(), rates[:, 0].contiguous()
+    lesson = Lesson(sources, rates, evidence, dominance)
+    if how is TRACED:
+        return _Teaching.apply(loss, options.backend, table.token, *lesson)
+    loss.grad_fn.register_prehook(_Teacher(table, lesson, options.backend))
+    return loss
