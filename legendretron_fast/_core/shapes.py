@@ -32,7 +32,7 @@ def class_dim(input: Tensor, named: int = 1) -> int:
 
 
 def _flatten(tensor: Tensor, dim: int) -> Tensor:
-    return tensor.movedim(dim, -1).unsqueeze(0).flatten(0, -2)
+    return tensor.movedim(dim, tensor.dim() - 1).unsqueeze(0).flatten(0, -2)
 
 
 def as_rows(input: Tensor, target: Target, named: int = 1) -> tuple[Tensor, Target, torch.Size]:

@@ -65,10 +65,12 @@ def row_map(
     """`FusedNet` or `FusedSquash` along `dim`, which is by default where a loss has its classes."""
     default = class_dim(input)
     dim = default if dim is None else dim
-    moved = input.movedim(dim, -1)
+    last = input.dim() - 1  # the older ONNX exporter writes a negative axis as it stands
+    dim += input.dim() if dim < 0 else 0
+    moved = input.movedim(dim, last)
     rows = moved.unsqueeze(0).flatten(0, -2)
     result = _apply(operation, (rows, *parameters), with_result_dtype(options, input))
-    return result.view(moved.shape).movedim(-1, dim)
+    return result.view(moved.shape).movedim(last, dim)
 
 
 def row_prediction(

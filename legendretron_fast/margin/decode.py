@@ -17,7 +17,7 @@ def _scores(input: Tensor) -> tuple[Tensor, int]:
     check_float("input", input, input)
     if input.shape[dim] == 0:
         raise ValueError(f"input must have at least 1 class, got shape {tuple(input.shape)}")
-    return input.detach().movedim(dim, -1).to(accumulator(input.dtype)), dim
+    return input.detach().movedim(dim, input.dim() - 1).to(accumulator(input.dtype)), dim
 
 
 def predict_or_abstain(input: Tensor, threshold: float = 0.5) -> Tensor:
@@ -84,7 +84,7 @@ def predict_ordered_partition(input: Tensor) -> Tensor:
     # Counting whole margins and the cut apart keeps this exact however far down a score lies.
     level = whole + (fraction > edges.gather(-1, widest))
     buckets = F.pad((level[..., 1:] != level[..., :-1]).cumsum(-1), (1, 0))
-    return torch.empty_like(buckets).scatter(-1, order, buckets).movedim(-1, dim)
+    return torch.empty_like(buckets).scatter(-1, order, buckets).movedim(buckets.dim() - 1, dim)
 
 
 def ordered_partition_loss(

@@ -99,7 +99,7 @@ class FenchelYoungLoss(nn.Module):
             Probabilities, in the shape of `input`.
         """
         z, _, shape = as_rows(rule_out(input, allowed), None)
-        return self.prediction(z).reshape(*shape, -1).movedim(-1, min(1, len(shape)))
+        return self.prediction(z).reshape(*shape, -1).movedim(len(shape), min(1, len(shape)))
 
     def predict(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """The most probable class, in the shape of labels. It takes and raises what `prob` does."""
