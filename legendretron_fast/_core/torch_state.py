@@ -65,6 +65,7 @@ EXPORTED = "exported"  # torch.export or torch.jit.trace, whose program may run 
 TRANSFORMED = "transformed"  # torch.func or forward mode, which need more than a first derivative
 
 PLAIN = (Tensor, nn.Parameter)
+HALVES = (torch.float16, torch.bfloat16)
 _is_compiling = torch.compiler.is_compiling
 # torch is removing TorchScript, so the public name may go too.
 _is_tracing = _private("torch._C", "_is_tracing", getattr(torch.jit, "is_tracing", lambda: False))
@@ -138,6 +139,11 @@ def is_fsdp_managed(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def averaged_by(wrapper: nn.Module) -> list[Tensor]:
+    """The parameters of a `DistributedDataParallel`, without any that were added after it."""
+    return list(getattr(wrapper, "_module_parameters", None) or wrapper.parameters())
+
+
 def hide_from_compiler(kind: type) -> None:
     """Have torch.compile break its graph at a tensor of this subclass, and not look into it."""
     config = importlib.import_module("torch._dynamo.config")
@@ -169,7 +175,7 @@ class Notified(nn.Module):
     """A module that is told of loads and conversions, also when it is a part of another.
 
     torch has no hook for a conversion, and its hooks for a load would be pickled with the module.
-    If it stops calling these two methods, only the early checks and the warnings are lost.
+    If it stops calling these two methods, only the early checks and the watches are lost.
     """
 
     def _before_load(self, state_dict: dict[str, Any], prefix: str) -> None:
@@ -195,16 +201,52 @@ class Notified(nn.Module):
         self._renewed()
 
 
-class NeverHalved(nn.Module):
-    """A module whose tensors follow every conversion but one to half precision."""
+class NeverHalved(Notified):
+    """A module whose tensors follow every conversion but one to half precision.
+
+    FSDP2 wants one dtype in a group. So parameters that it puts in one with the model's do take
+    the model's half precision. If it stops marking the modules that it manages, it raises instead.
+    """
+
+    _refused: torch.dtype | None = None  # the half precision that the model was last cast to
+    _has_own_parameters = False
+    _in_shared_group = False
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         def unrounded(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            halved = result.dtype in (torch.float16, torch.bfloat16)
-            return tensor.to(result.device) if halved and result.dtype != tensor.dtype else result
+            halved = result.dtype in HALVES and result.dtype != tensor.dtype
+            if not halved or (self._in_shared_group and hasattr(tensor, "placements")):
+                return result
+            self._refused = result.dtype
+            return tensor.to(result.device)
 
+        if self._refused is not None and (own := next(self.parameters(), None)) is not None:
+            probe = fn(torch.empty(0, dtype=self._refused, device=own.device))
+            self._refused = probe.dtype if probe.dtype in HALVES else None
         return super()._apply(unrounded, *args, **kwargs)
+
+    def _models_dtype(self) -> torch.dtype | None:
+        return self._refused
+
+    # FSDP sets this just after the mark that `is_fsdp_managed` reads. That one cannot be a
+    # property, which torch.compile would take for true.
+
+    @property
+    def _fsdp_use_orig_params(self) -> bool:
+        return self._has_own_parameters
+
+    @_fsdp_use_orig_params.setter
+    def _fsdp_use_orig_params(self, value: bool) -> None:
+        from torch.distributed.fsdp import fully_shard
+
+        self._has_own_parameters = value
+        state_of = getattr(fully_shard, "state", lambda _: None)
+        self._in_shared_group = value and state_of(self) is None
+        dtype = self._models_dtype()
+        if self._in_shared_group and dtype in HALVES:
+            self.to(dtype)
+        self._renewed()
 
 
 @functools.cache

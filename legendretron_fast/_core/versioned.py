@@ -1,12 +1,12 @@
 """Modules whose stored state has a version, and loads whole or not at all."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .torch_state import Notified
 
@@ -15,6 +15,7 @@ STATE_VERSION = 1
 _ALTERED = "if _extra_state was altered along with the weights, take it from one checkpoint"
 # transformers sets this on each tensor that it has loaded, and then on each module.
 _LOADED = "_is_hf_initialized"
+_WEIGHTS = "weight", "pos_weight"
 
 
 def check_version(version: object, hint: str = "") -> None:
@@ -64,7 +65,68 @@ class Restores(nn.Module):
             raise
 
 
-class LoadsWhole(Restores, Notified):
+class KeepsWeights(nn.Module):
+    """A module whose class weights outlast transformers' `from_pretrained`.
+
+    That builds a model on the meta device, puts raw memory in place of each buffer that the
+    checkpoint lacks, and then marks the module as initialised.
+    """
+
+    _built_with: Mapping[str, Tensor] = {}  # on the meta device, until something replaces them
+    _dropped: Mapping[str, Tensor] = {}  # those of them that unmarked memory has replaced
+    _refusal: RemovableHandle | None = None
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name in _WEIGHTS:
+            built = {key: value for key, value in self._built_with.items() if key != name}
+            dropped = {key: value for key, value in self._dropped.items() if key != name}
+            if isinstance(tensor, Tensor):
+                old = self._built_with.get(name)
+                if torch.get_default_device().type == "meta":
+                    built[name] = tensor
+                elif (
+                    old is not None and old is getattr(self, name) and not hasattr(tensor, _LOADED)
+                ):
+                    dropped[name] = old
+            self._built_with, self._dropped = built, dropped
+        super().register_buffer(name, tensor, persistent)
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        return vars(self).get(_LOADED, False) and not self._has_raw_memory()
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, value: bool) -> None:
+        vars(self)[_LOADED] = value
+        self._fill_raw_memory()
+
+    def _has_raw_memory(self) -> bool:
+        return bool(self._dropped)
+
+    @torch.no_grad()
+    def _fill_raw_memory(self) -> None:
+        for name, given in self._dropped.items():
+            if not given.is_meta:
+                getattr(self, name).copy_(given)
+                continue
+            getattr(self, name).fill_(torch.nan)
+            self._refusal = self._refusal or self.register_forward_pre_hook(_refuse_lost_weights)
+        self._dropped = {}
+
+
+def _refuse_lost_weights(loss: Any, _: Any) -> None:
+    for name in _WEIGHTS:
+        if (weight := getattr(loss, name, None)) is not None and weight.isnan().any():
+            raise RuntimeError(
+                f"the checkpoint has no {name!r} for {type(loss).__name__}, and from_pretrained "
+                "made the given one on the meta device, where it has no values. Make it with "
+                f"torch.tensor(..., device='cpu'), or assign criterion.{name} after loading"
+            )
+    loss._refusal.remove()
+    loss._refusal = None
+
+
+class LoadsWhole(Restores, Notified, KeepsWeights):
     """A module that also checks its entries before any is loaded, even as a part of another."""
 
     def _before_load(self, state_dict: dict[str, Any], prefix: str) -> None:
@@ -163,13 +225,11 @@ class Versioned(LoadsWhole):
         if was_meta and new is not None and not new.is_meta and not hasattr(new, _LOADED):
             self._unfilled |= {name}
 
-    @property
-    def _is_hf_initialized(self) -> bool:
-        return vars(self).get(_LOADED, False) and not self._unfilled
+    def _has_raw_memory(self) -> bool:
+        return bool(self._unfilled) or super()._has_raw_memory()
 
-    @_is_hf_initialized.setter
-    def _is_hf_initialized(self, value: bool) -> None:
-        vars(self)[_LOADED] = value
+    def _fill_raw_memory(self) -> None:
+        super()._fill_raw_memory()
         if self._unfilled:
             self._fill()
         self._renewed()
@@ -178,18 +238,11 @@ class Versioned(LoadsWhole):
     def _fill(self) -> None:
         """Start the tensors that hold raw memory, and keep the loaded ones."""
         raw = self._unfilled | {n for n, b in self.named_buffers() if not hasattr(b, _LOADED)}
+        raw -= set(_WEIGHTS)
         tensors = self._tensors()
         loaded = {name: tensor.clone() for name, tensor in tensors.items() if name not in raw}
         for name in raw:
             tensors[name].fill_(torch.nan if tensors[name].is_floating_point() else 0)
         self.reset_parameters()
-        for name, tensor in tensors.items():
-            if name in loaded:
-                tensor.copy_(loaded[name])
-            elif tensor.isnan().any():
-                warnings.warn(
-                    f"the checkpoint has no {name!r} for {type(self).__name__}, and "
-                    "from_pretrained has dropped the one that it was built with. It is NaN until "
-                    "you assign it.",
-                    stacklevel=1,
-                )
+        for name, value in loaded.items():
+            tensors[name].copy_(value)

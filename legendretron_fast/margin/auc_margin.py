@@ -2,19 +2,21 @@
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from .._core.versioned import Versioned
+from .._core import optimisers
 from .._options import accumulator
-from ..modules.watch import watch
 from ._checks import binary_batch, check_number, check_tensor, result_dtype
+from ._scalars import ScalarLearner
 
 
-class AUCMarginLoss(Versioned):
-    """The AUC-M loss of Yuan, Yan, Sonka & Yang (2021). Train it with `PESG`.
+class AUCMarginLoss(ScalarLearner):
+    """The AUC-M loss of Yuan, Yan, Sonka & Yang (2021).
 
     It is minimised over the model and the class centres `a` and `b`, but maximised over
-    `alpha` ≥ 0, so an ordinary optimiser diverges on it. With positive rate ρ, positive scores p
-    and negative scores q, its value at the saddle is::
+    `alpha` ≥ 0. The gradient of `alpha` is reversed, and a negative `alpha` counts as 0, so any
+    optimiser that holds the three finds the saddle. `PESG` is the paper's. With positive rate ρ,
+    positive scores p and negative scores q, the value at the saddle is::
 
         ρ (1 - ρ) (var(p) + var(q) + relu(margin - mean(p) + mean(q)) ** 2)
 
@@ -24,8 +26,6 @@ class AUCMarginLoss(Versioned):
             batch then gives an unbiased gradient, even one that lacks a class. None takes each
             batch's own share; a batch that lacks a class then has a loss and gradient of 0, as
             an empty batch always has.
-        shardable: give each parameter the shape (1,) in place of (), as FSDP2's `fully_shard`
-            demands. State dicts load into either form.
         device, dtype: of the parameters.
 
     Shape:
@@ -50,7 +50,6 @@ class AUCMarginLoss(Versioned):
         margin: float = 1.0,
         *,
         positive_rate: float | None = None,
-        shardable: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -58,7 +57,7 @@ class AUCMarginLoss(Versioned):
         self.margin = margin
         self.positive_rate = positive_rate
         self._validate()
-        zero = torch.zeros((1,) if shardable else (), device=device, dtype=dtype)
+        zero = torch.zeros(1, device=device, dtype=dtype)
         self.a, self.b, self.alpha = (nn.Parameter(zero.clone()) for _ in range(3))
         self._renewed()
 
@@ -70,7 +69,7 @@ class AUCMarginLoss(Versioned):
 
     def _renewed(self) -> None:
         super()._renewed()
-        watch(self, forgotten=False)
+        optimisers.listen(self, _refuse_ascent)
 
     def _validate(self) -> None:
         check_number("margin", self.margin, zero=True)
@@ -89,13 +88,26 @@ class AUCMarginLoss(Versioned):
         rho = (
             positive.sum().to(s.dtype) / count if self.positive_rate is None else self.positive_rate
         )
-        f = torch.where(
-            positive,
-            (1 - rho) * ((s - a).square() - 2 * alpha * s),
-            rho * ((s - b).square() + 2 * alpha * s),
-        )
-        f = f + rho * (1 - rho) * alpha * (2 * self.margin - alpha)
-        return (f.sum() / count * factor).to(result_dtype(scores))
+        squares = torch.where(positive, (1 - rho) * (s - a).square(), rho * (s - b).square())
+        gap = torch.where(positive, (rho - 1) * s, rho * s).sum() / count
+        spread = rho * (1 - rho) * min(s.shape[0], 1)
+
+        def dual(alpha: Tensor, gap: Tensor) -> Tensor:
+            return alpha * (2 * gap + spread * (2 * self.margin - alpha))
+
+        value = squares.sum() / count + dual(alpha.detach().clamp(min=0), gap)
+        # This adds 0, and a gradient that leads to the maximum even from below 0.
+        ascent = dual(alpha, gap.detach())
+        return ((value + (ascent.detach() - ascent)) * factor).to(result_dtype(scores))
 
     def extra_repr(self) -> str:
         return f"margin={self.margin}, positive_rate={self.positive_rate}"
+
+
+def _refuse_ascent(loss: AUCMarginLoss, optimiser: Optimizer) -> None:
+    for group in optimiser.param_groups:
+        if group.get("maximize") and any(p is loss.alpha for p in group["params"]):
+            raise RuntimeError(
+                "AUCMarginLoss reverses the gradient of alpha itself, so maximize=True would "
+                "minimise over it. Give alpha to the optimiser like any other parameter"
+            )

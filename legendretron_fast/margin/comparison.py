@@ -7,17 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_float
-from .._core.versioned import Versioned
 from .._options import accumulator
 from ..modules.start.draw import write_back
-from ..modules.watch import watch
 from ..reference.targets import reduce
 from ._checks import check_number, check_tensor, poison, result_dtype
+from ._scalars import ScalarLearner
 
 _REDUCTIONS = ("mean", "sum", "none")
 
 
-class ComparisonLoss(Versioned):
+class ComparisonLoss(ScalarLearner):
     """The loss of support vector comparison machines (Venuto et al., 2017), with its threshold τ.
 
     An outcome is 1 if `second` wins, −1 if `first` wins and 0 for a draw; the sign is the paper's,
@@ -31,8 +30,6 @@ class ComparisonLoss(Versioned):
 
     Args:
         threshold: τ at the start.
-        shardable: give each parameter the shape (1,) in place of (), as FSDP2's `fully_shard`
-            demands. State dicts load into either form.
         reduction: "mean", "sum" or "none".
         device, dtype: of the parameter.
 
@@ -59,7 +56,6 @@ class ComparisonLoss(Versioned):
         threshold: float = 1.0,
         *,
         reduction: str = "mean",
-        shardable: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -68,8 +64,7 @@ class ComparisonLoss(Versioned):
         check_choice("reduction", reduction, _REDUCTIONS)
         self.reduction = reduction
         self._start = threshold
-        shape = (1,) if shardable else ()
-        self.raw_threshold = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.raw_threshold = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -78,10 +73,6 @@ class ComparisonLoss(Versioned):
         nn.init.constant_(raw, self._start + math.log(-math.expm1(-self._start)))
         write_back(self, "raw_threshold", raw)
         self._renewed()
-
-    def _renewed(self) -> None:
-        super()._renewed()
-        watch(self)
 
     @property
     def threshold(self) -> Tensor:

@@ -20,7 +20,7 @@ class PESG(Optimizer):
     With v the model's parameters and the loss's `a` and `b`, a step is::
 
         v     -= lr * (v.grad + gamma * (v - reference) + weight_decay * v)
-        alpha  = relu(alpha + lr * alpha.grad)
+        alpha  = relu(alpha - lr * alpha.grad)  # the loss has reversed this gradient
 
     The reference is v at the first step. To end a stage, call `next_stage()` and shrink the rate,
     with any `torch.optim.lr_scheduler`.
@@ -101,7 +101,7 @@ class PESG(Optimizer):
     def _direction(self, parameter: Tensor, group: Group) -> Tensor:
         """A new tensor g, such that the step is −lr · g. A missing gradient counts as 0."""
         if group["dual"]:
-            return torch.zeros_like(parameter) if parameter.grad is None else -parameter.grad
+            return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
         state = self.state[parameter]
         if "reference" not in state:
             state.update(step=0, reference=parameter.clone(), average=parameter.clone())

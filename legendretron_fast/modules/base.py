@@ -1,19 +1,21 @@
 """What every multiclass loss module shares."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import shapes
-from .._core.allowed import best_class
+from .._core.allowed import best_class, rule_out
 from .._core.checks import FLOATS, check_count, check_options
-from .._core.torch_state import Loss
+from .._core.torch_state import HALVES, Loss
 from .._core.versioned import LoadsWhole
 from .._head.autograd import head_loss
 from .._head.chunks import Head, Plan
 from .._options import MAX_CLASSES, Options
-from ..functional._rows import row_loss
+from ..functional._rows import row_loss, with_result_dtype
+from ..reference import pipeline
 
 # The net's rows and scalars, and the canonical link's raw parameters.
 Learned = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -141,6 +143,22 @@ class MulticlassLoss(Loss, LoadsWhole):
         """
         with torch.no_grad():
             return self._best(input, allowed)
+
+    def _rounded_once(self, compute: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        """`compute(input)`, with no step on the way rounded to half precision."""
+        if not (isinstance(input, Tensor) and input.dtype in HALVES):
+            return compute(input)
+        dtype = with_result_dtype(Options(), input).out_dtype or input.dtype
+        return compute(input.float()).to(dtype)
+
+    def _log_softmax(self, input: Tensor, allowed: Tensor | None) -> Tensor:
+        """Of the logits after the softcap."""
+        dim, options = self._dim(input), self._options()
+
+        def compute(input: Tensor) -> Tensor:
+            return rule_out(pipeline.net(input, None, None, options), allowed, dim).log_softmax(dim)
+
+        return self._rounded_once(compute, input)
 
     def _best(self, input: Tensor, allowed: Tensor | None) -> Tensor:
         return best_class(self._scores(input), allowed, self.class_dim)

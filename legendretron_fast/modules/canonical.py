@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._core.allowed import rule_out
 from .._ops.operations import SQUASH
-from .._options import Options
-from ..functional._rows import row_map, with_result_dtype
+from .._options import Options, accumulator
+from ..functional._rows import row_map
 from ..reference import pipeline
 from .base import Learned
 from .learned import LearnedLoss
@@ -139,7 +139,8 @@ class CanonicalLinkLoss(LearnedLoss):
         return self._with_all_classes(input)
 
     def _link_input(self, input: Tensor) -> Tensor:
-        return pipeline.net(self._scores(input), None, None, self._options())
+        logits = self._scores(input).to(accumulator(input.dtype))
+        return pipeline.net(logits, None, None, self._options())
 
     def _log_prob(self, input: Tensor, allowed: Tensor | None) -> Tensor:
         scores = rule_out(self._scores(input), allowed, self.class_dim)
@@ -153,8 +154,12 @@ class CanonicalLinkLoss(LearnedLoss):
 
         It takes and raises what `predict` does.
         """
-        z = rule_out(self._link_input(input), allowed, self.class_dim)
-        return z.softmax(self._dim(z), dtype=with_result_dtype(self._options(), input).out_dtype)
+
+        def softmax(input: Tensor) -> Tensor:
+            z = rule_out(self._link_input(input), allowed, self.class_dim)
+            return z.softmax(self._dim(z))
+
+        return self._rounded_once(softmax, input)
 
     def extra_repr(self) -> str:
         return self._describe("num_classes", "terms", "objective")

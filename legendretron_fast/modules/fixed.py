@@ -6,8 +6,7 @@ from .._core.allowed import rule_out
 from .._core.torch_state import legacy_reduction
 from .._ops.operations import SQUASH
 from .._options import Options
-from ..functional._rows import row_map, with_result_dtype
-from ..reference import pipeline
+from ..functional._rows import row_map
 from .base import MulticlassLoss
 
 
@@ -77,13 +76,11 @@ class CrossEntropyLoss(MulticlassLoss):
 
     def log_prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Log-probabilities, in the shape of `input`. It takes and raises what `predict` does."""
-        dim, options = self._dim(input), with_result_dtype(self._options(), input)
-        z = rule_out(pipeline.net(input, None, None, options), allowed, dim)
-        return z.log_softmax(dim, dtype=options.out_dtype)
+        return self._log_softmax(input, allowed)
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Probabilities, in the shape of `input`. It takes and raises what `predict` does."""
-        return self.log_prob(input, allowed=allowed).exp()
+        return self._rounded_once(lambda x: self.log_prob(x, allowed=allowed).exp(), input)
 
 
 class EntmaxLoss(MulticlassLoss):
@@ -141,8 +138,12 @@ class EntmaxLoss(MulticlassLoss):
 
         It takes and raises what `predict` does.
         """
-        p = self.prob(input, allowed=allowed)
-        return p.masked_fill(p == 0, 1.0).log().masked_fill(p == 0, float("-inf"))
+
+        def log(input: Tensor) -> Tensor:
+            p = self.prob(input, allowed=allowed)
+            return p.masked_fill(p == 0, 1.0).log().masked_fill(p == 0, float("-inf"))
+
+        return self._rounded_once(log, input)
 
     def extra_repr(self) -> str:
         return self._describe("alpha")

@@ -6,18 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_count
-from .._core.versioned import Versioned
 from .._ops.operations import LOG_PROB, PROB, Operation
 from .._ops.predictions import can_fuse
 from .._options import MAX_TERMS, accumulator
 from ..functional._rows import row_prediction
 from ..reference import canonical
 from .base import MulticlassLoss
+from .learner import Learner
 from .start import draw, paper
-from .watch import watch
 
 
-class LearnedLoss(MulticlassLoss, Versioned):
+class LearnedLoss(MulticlassLoss, Learner):
     """A multiclass loss with parameters."""
 
     link: nn.Parameter | None
@@ -88,7 +87,7 @@ class LearnedLoss(MulticlassLoss, Versioned):
             ValueError: the loss has no canonical link, or `input` does not fit `num_classes`.
         """
         link, z = self._required_link(), self._link_input(input)
-        z = z.movedim(self._dim(z), -1).to(accumulator(z.dtype))
+        z = z.movedim(self._dim(z), z.dim() - 1).to(accumulator(z.dtype))
         w, s = canonical.pinned_pairs(link.to(z.dtype), self.num_classes)
         return canonical.term_shares(z, w, s)[..., :-1].sum(-1)
 
@@ -121,7 +120,9 @@ class LearnedLoss(MulticlassLoss, Versioned):
         """Probabilities, in the shape of `log_prob`'s. It takes and raises what `predict` does."""
         inherited = type(self).log_prob is LearnedLoss.log_prob  # or else follow the subclass's
         fused = self._fused(PROB, input, allowed) if inherited else None
-        return self.log_prob(input, allowed=allowed).exp() if fused is None else fused
+        if fused is not None:
+            return fused
+        return self._rounded_once(lambda x: self.log_prob(x, allowed=allowed).exp(), input)
 
     def _identity(self) -> dict[str, int]:
         return {"num_classes": self.num_classes}
@@ -138,7 +139,3 @@ class LearnedLoss(MulticlassLoss, Versioned):
         super()._before_load(state_dict, prefix)
         if prefix + "scalars" in state_dict:
             self._pending = paper.DONE  # unless `_extra_state`, which is read later, says otherwise
-
-    def _renewed(self) -> None:
-        super()._renewed()
-        watch(self)

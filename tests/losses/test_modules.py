@@ -1,22 +1,18 @@
-"""The learned modules: their starts, their stored state and their warning."""
+"""The learned modules: their starts and their stored state."""
 
 import copy
-import gc
 import io
 import pickle
 import warnings
-import weakref
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import Backend, assert_close, batch, evaluate, make
-from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import legendretron_fast as lf
 from legendretron_fast._core.net_layout import unpack
-from legendretron_fast.modules import watch
 from legendretron_fast.reference.net import blocks_of, sp
 
 CPU = Backend("auto", "cpu")
@@ -163,89 +159,14 @@ def test_meta_construction_and_to(build):
     x, y = torch.ones(3, 6).cumsum(1), torch.arange(3)
     expected = build(6)(x, y)
     assert criterion(x, y) == expected
-    for dtype in (torch.float64, torch.bfloat16):
+    for dtype, kept in (torch.bfloat16, torch.float32), (torch.float64, torch.float64):
         results = evaluate(criterion.to(dtype), x.to(dtype), y)
-        assert {value.dtype for value in results.values()} == {dtype}
+        assert results["loss"].dtype is results["input"].dtype is dtype
+        assert {results[name].dtype for name, _ in criterion.named_parameters()} == {kept}
         assert results["loss"].item() == pytest.approx(expected.item(), rel=0.01)
 
 
-def train(criterion, include, steps=12, accumulate=1, lr=0.01):
-    model = torch.nn.Linear(3, 6)
-    optimizer = torch.optim.SGD(
-        [*model.parameters(), *(criterion.parameters() if include else [])], lr
-    )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(steps):
-            for _ in range(accumulate):
-                criterion(model(torch.randn(4, 3)), torch.randint(6, (4,))).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    return [str(w.message) for w in caught if "optimiser" in str(w.message)]
-
-
-@pytest.mark.parametrize("build", [lf.LegendreTronLoss, lf.CanonicalLinkLoss])
-def test_forgotten_parameters_warn_once(build):
-    criterion = build(6)
-    (message,) = train(criterion, include=False, steps=30)
-    assert "*criterion.parameters()" in message
-    assert not any(p._post_accumulate_grad_hooks for p in criterion.parameters())
-    assert not train(criterion.double().float(), include=False)
-    assert len(train(copy.deepcopy(build(6)), include=False)) == 1
-    assert len(train(torch.compile(build(6), backend="aot_eager"), include=False)) == 1
-
-
-def test_no_false_warning():
-    assert not train(lf.LegendreTronLoss(6), include=True)
-    assert not train(lf.LegendreTronLoss(6), include=True, steps=7, accumulate=40)
-    assert not train(lf.LegendreTronLoss(6), include=True, lr=0.0)
-    assert not train(lf.LegendreTronLoss(6).requires_grad_(False), include=False)
-
-
-def test_no_hook_is_left_on_the_processs_optimisers(monkeypatch):
-    monkeypatch.setattr(watch, "_counters", weakref.WeakSet())  # other tests may have left watches
-    hooks = _global_optimizer_post_hooks
-    before, finished, dropped = set(hooks), lf.LegendreTronLoss(6), lf.CanonicalLinkLoss(6)
-    train(finished, include=True, steps=2)
-    train(dropped, include=True, steps=2)
-    train(finished, include=True)
-    assert len(set(hooks) - before) == 1
-    del dropped
-    gc.collect()
-    assert not set(hooks) - before
-
-
 SCORES, LABELS = torch.linspace(0, 1, 12).view(2, 6), torch.tensor([0, 1])
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(
-    ("build", "inputs"),
-    [
-        (lambda: lf.LegendreTronLoss(6), [SCORES]),
-        (lambda: lf.CanonicalLinkLoss(6), [SCORES]),
-        (lf.AUCMarginLoss, [SCORES[:, 0]]),
-        (lf.ComparisonLoss, [SCORES[:, 0], SCORES[:, 1]]),
-    ],
-)
-def test_training_in_half_precision_warns_once_with_the_cure(build, inputs, dtype):
-    def messages(criterion):
-        optimiser = torch.optim.SGD(criterion.parameters(), 0.01)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(8):
-                criterion(*(x.to(dtype) for x in inputs), LABELS).backward()
-                optimiser.step()
-        return [str(w.message) for w in caught]
-
-    criterion = build()
-    assert not messages(criterion)
-    assert not messages(criterion.to(dtype).float())
-    torch.nn.Sequential(criterion).to(dtype)
-    (message,) = messages(criterion)
-    assert str(dtype) in message and "criterion.float()" in message
-    assert not messages(criterion.float().to(dtype))
-    assert len(messages(copy.deepcopy(build().to(dtype)))) == 1
 
 
 @pytest.mark.parametrize("name", ["monotone_net", "legendretron_loss"])

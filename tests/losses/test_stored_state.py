@@ -173,16 +173,6 @@ def test_pesg_refuses_another_optimisers_state():
     assert optimiser.state_dict() == before
 
 
-@pytest.mark.parametrize("build", [lf.AUCMarginLoss, lf.ComparisonLoss])
-def test_the_shardable_form_is_the_same_loss(build):
-    plain, shardable, back = scramble(build()), build(shardable=True), build()
-    shardable.load_state_dict(plain.state_dict())
-    back.load_state_dict(shardable.state_dict())
-    assert_holds(back, plain.state_dict())
-    scores = (X[:, 0],) if build is lf.AUCMarginLoss else (X[:, 0], X[:, 1])
-    torch.testing.assert_close(shardable(*scores, Y % 2), plain(*scores, Y % 2), rtol=0, atol=0)
-
-
 class Doubled(nn.Module):
     def forward(self, value):
         return 2 * value
@@ -262,11 +252,42 @@ def test_from_pretrained_with_other_settings(model_with, tmp_path):
     saved.save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match="'learn_scale': 0"):
         load(lambda: lf.LegendreTronLoss(9, learn_scale=True))
-    with pytest.warns(UserWarning, match="no 'weight' for LegendreTronLoss"):
-        wider = load(
-            lambda: lf.LegendreTronLoss(12, weight=torch.ones(12)), ignore_mismatched_sizes=True
-        )
+    weight = torch.rand(12)
+    wider = load(lambda: lf.LegendreTronLoss(12, weight=weight), ignore_mismatched_sizes=True)
+    assert torch.equal(wider.weight, weight)
     assert wider.rows.isfinite().all() and torch.equal(wider.scalars, saved.criterion.scalars)
+
+
+WEIGHTED = {
+    "cross-entropy": lambda weight: lf.CrossEntropyLoss(weight),
+    "hinge": lambda weight: lf.WestonWatkinsLoss(weight=weight),
+    "link": lambda weight: lf.CanonicalLinkLoss(9, weight=weight),
+    "noisy": lambda weight: lf.NoisyLabelLoss(9, weight=weight),
+    "gev": lambda weight: lf.GEVLoss(0.0, pos_weight=weight),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_from_pretrained_keeps_class_weights_or_says_that_it_cannot(name, model_with, tmp_path):
+    def load(weight, folder):
+        model = model_with(lambda: WEIGHTED[name](weight())).from_pretrained(tmp_path / folder)
+        return model.criterion
+
+    key, target = ("pos_weight", X.sigmoid()) if name == "gev" else ("weight", Y)
+    weight = torch.arange(1.0, 10)
+    expected = WEIGHTED[name](weight)(X, target)
+    model_with(nn.Identity)().save_pretrained(tmp_path / "without")
+    model_with(lambda: WEIGHTED[name](weight))().save_pretrained(tmp_path / "with")
+    assert load(lambda: weight, "without")(X, target) == expected
+    assert load(lambda: torch.arange(1.0, 10, device="cpu"), "without")(X, target) == expected
+    assert load(lambda: torch.ones(9), "with")(X, target) == expected
+    assert load(lambda: torch.ones(9, device="cpu"), "with")(X, target) == expected
+
+    lost = copy.deepcopy(load(lambda: torch.arange(1.0, 10), "without"))
+    with pytest.raises(RuntimeError, match=rf"no '{key}' .* device='cpu'"):
+        lost(X, target)
+    setattr(lost, key, weight)
+    assert lost(X, target) == expected and not lost._forward_pre_hooks
 
 
 def test_from_pretrained_with_a_noise_table(model_with, tmp_path):

@@ -49,14 +49,40 @@ def test_check_values(rate):
     assert [saddle[name].item() for name in ("a", "b", "alpha")] == pytest.approx([0, 0, 0])
 
 
-def test_gradcheck():
+def test_gradcheck_with_the_duals_gradient_reversed():
     criterion = loss_at(0.3, -0.1, 0.5, margin=0.7)
 
     def loss(scores, a, b, alpha):
-        state = {"a": a, "b": b, "alpha": alpha}
+        reversed_again = 2 * alpha.detach() - alpha
+        state = {"a": a, "b": b, "alpha": reversed_again}
         return torch.func.functional_call(criterion, state, (scores, LABELS))
 
     assert torch.autograd.gradcheck(loss, (X.clone().requires_grad_(), *criterion.parameters()))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_an_ordinary_optimiser_reaches_the_saddle(kind):
+    run = Run()
+    run.optimizer = kind(
+        [run.w, *run.criterion.parameters()], 0.8 if kind is torch.optim.SGD else 0.02
+    )
+    best = 0.55 / (0.1225 + 0.14 + 0.55**2)
+    assert run.steps(400) == pytest.approx([best, 0.55 * best, 0, 1 - 0.55 * best], abs=1e-3)
+
+
+def test_a_negative_dual_counts_as_zero_and_can_come_back():
+    below, zero = (evaluate(loss_at(0.3, -0.1, alpha), X, LABELS) for alpha in (-0.5, 0))
+    assert below.pop("alpha") < zero.pop("alpha") < 0
+    torch.testing.assert_close(below, zero)
+
+
+def test_an_optimiser_that_maximises_over_the_dual_is_refused():
+    run = Run()
+    a, b, alpha = run.criterion.parameters()
+    groups = [{"params": [run.w, a, b]}, {"params": [alpha], "maximize": True}]
+    run.optimizer = torch.optim.SGD(groups, 0.1)
+    with pytest.raises(RuntimeError, match="maximize=True"):
+        run.steps(1)
 
 
 @pytest.mark.parametrize("rows, rate", [(slice(2), None), (slice(2, 5), None), (slice(0), 0.4)])
