@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.allowed import rule_out
 from ..._core.checks import check_count, check_float, check_hard_labels, check_noisy_options
 from ..._core.shapes import as_rows, target_error
 from ..._core.versioned import Versioned
@@ -14,7 +13,7 @@ from ..._head.chunks import Head, Plan
 from ..._options import Options, accumulator
 from ...autograd import _apply_noisy
 from ...functional._rows import row_loss, with_result_dtype
-from ...reference import noise_table, pipeline
+from ...reference import noise_table
 from ...reference.noise_table import CLAIM, SLOTS, STRAY, Table
 from ..base import MulticlassLoss
 from . import upkeep
@@ -186,16 +185,14 @@ class NoisyLabelLoss(MulticlassLoss, Versioned):
 
         It takes and raises what `predict` does.
         """
-        options = with_result_dtype(self._options(), self._scores(input))
-        z = rule_out(pipeline.net(input, None, None, options), allowed, self.class_dim)
-        return z.log_softmax(self._dim(input), dtype=options.out_dtype)
+        return self._log_softmax(self._scores(input), allowed)
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Probabilities of the true class, in the shape of `input`.
 
         It takes and raises what `predict` does.
         """
-        return self.log_prob(input, allowed=allowed).exp()
+        return self._rounded_once(lambda x: self.log_prob(x, allowed=allowed).exp(), input)
 
     @torch.no_grad()
     def label_quality(self, input: Tensor, target: Tensor) -> Tensor:
