@@ -14,6 +14,7 @@ import legendretron_fast as lf
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "0.1.0"
 EXPECTED = torch.load(FOLDER / "results.pt", weights_only=True)
+EXPECTED["scores auc margin"]["d_alpha"].neg_()  # which the loss now reverses itself
 MODULES = [name for name in EXPECTED if name != "pesg"]
 
 
