@@ -19,7 +19,7 @@ from ..functional._rows import row_loss
 from ..modules.base import MulticlassLoss
 from ..modules.noisy import NoisyLabelLoss
 from ..modules.start import paper, streamed
-from . import _calls, _state
+from . import _calls, _moments, _state
 from ._peers import Peers, Report
 
 
@@ -120,6 +120,11 @@ class Sharded(MulticlassLoss):
                     state_dict[key], name, p, shape, self._peers, self._sizes
                 )
         super()._before_load(state_dict, prefix)
+
+    def _renewed(self) -> None:
+        super()._renewed()
+        if self._peers.mesh is None and self._learned()[0] is not None:
+            _moments.follow(self)
 
 
 def _describe_rows(loss: Sharded, state_dict: dict[str, Any], prefix: str, _: Any) -> None:

@@ -44,10 +44,10 @@ def fitted(whole: Tensor, name: str, like: Tensor, peers: Peers, sizes: list[int
 
 
 def described(rows: Tensor, peers: Peers, sizes: list[int]) -> Any:
-    """Plain local `rows` with their place in the whole, which a DTensor cannot always express.
+    """Plain local `rows`, split along their last dimension, with their place in the whole.
 
-    `torch.distributed.checkpoint` takes a plain tensor to be the same on every rank, and would
-    keep only one rank's.
+    A DTensor cannot always express that. `torch.distributed.checkpoint` takes a plain tensor to be
+    the same on every rank, and would keep only one rank's.
     """
     if isinstance(rows, DTensor):
         raise RuntimeError(
@@ -60,15 +60,16 @@ def described(rows: Tensor, peers: Peers, sizes: list[int]) -> Any:
             "this torch has no ShardedTensor, which the state dict of a loss that was sharded "
             "across a process group needs; give shard_classes a DeviceMesh"
         )
+    others = rows.shape[:-1]
     places = [
         sharded_tensor.ShardMetadata(
-            [0, 0, sum(sizes[:i])], [*rows.shape[:2], sizes[i]], f"rank:{rank}/{rows.device}"
+            [0] * len(others) + [sum(sizes[:i])], [*others, sizes[i]], f"rank:{rank}/{rows.device}"
         )
         for i, rank in enumerate(peers.ranks)
     ]
     whole = sharded_tensor.ShardedTensorMetadata(
         places,
-        torch.Size([*rows.shape[:2], sum(sizes)]),
+        torch.Size([*others, sum(sizes)]),
         sharded_tensor.TensorProperties.create_from_tensor(rows),
     )
     return construct(

@@ -127,3 +127,8 @@ def test_ddp_on_a_grid(pools):
 def test_local_shards_load_at_another_world_size(pools, tmp_path):
     pools[2].run(training.local_shards_save, tmp_path)
     pools[3].run(training.local_shards_load, tmp_path)
+
+
+@pytest.mark.slow
+def test_each_rank_gets_its_own_optimiser_state_back(pools, tmp_path):
+    pools[2].run(training.optimiser_state_of_local_shards, tmp_path)

@@ -126,9 +126,9 @@ class Scorer(nn.Module):
 
 def fsdp2_with_scalar_parameters():
     for loss, optimiser in [
-        (lf.ComparisonLoss(shardable=True), optimiser_of),
+        (lf.ComparisonLoss(), optimiser_of),
         (
-            lf.AUCMarginLoss(positive_rate=0.4, shardable=True),
+            lf.AUCMarginLoss(positive_rate=0.4),
             lambda model: lf.margin.PESG(model.body.parameters(), model.loss),
         ),
     ]:
@@ -160,6 +160,57 @@ def local_shards_save(folder):
     own = lopsided(CLASSES)
     criterion = shard_classes(_saved_loss(), local_logits=own.stop - own.start)
     dcp.save(criterion.state_dict(), checkpoint_id=folder)
+    optimiser = optimiser_of(criterion)
+    for parameter in criterion.parameters():
+        parameter.grad = parameter.detach().clone()  # which becomes its momentum
+    optimiser.step()
+    dcp.save(get_state_dict(criterion, optimiser)[1], checkpoint_id=folder / "moments")
+
+
+def optimiser_state_of_local_shards(folder):
+    def build(optimiser):
+        torch.manual_seed(0)
+        criterion = shard_classes(_saved_loss(), local_logits=own.stop - own.start)
+        return criterion, optimiser(criterion.parameters(), 0.01)
+
+    def step(criterion, optimiser, seed):
+        generator = torch.Generator().manual_seed(seed)
+        x = 3 * torch.randn(8, CLASSES, dtype=torch.float64, generator=generator)
+        optimiser.zero_grad()
+        criterion(x[:, own].contiguous(), torch.arange(8)).backward()
+        optimiser.step()
+
+    def through_a_checkpoint(source, criterion, optimiser):
+        saved, loaded = (
+            dict(zip(("model", "optimiser"), get_state_dict(*pair), strict=True))
+            for pair in (source, (criterion, optimiser))
+        )
+        dcp.save(saved, checkpoint_id=folder / type(optimiser).__name__)
+        dcp.load(loaded, checkpoint_id=folder / type(optimiser).__name__)
+        moments = loaded["optimiser"]
+        set_state_dict(
+            criterion, optimiser, model_state_dict=loaded["model"], optim_state_dict=moments
+        )
+
+    def through_a_file_for_each_rank(source, criterion, optimiser):
+        torch.save(source[1].state_dict(), folder / f"{dist.get_rank()}.pt")
+        criterion.load_state_dict(source[0].state_dict())
+        optimiser.load_state_dict(torch.load(folder / f"{dist.get_rank()}.pt", weights_only=True))
+
+    def in_memory(source, criterion, optimiser):
+        criterion.load_state_dict(source[0].state_dict())
+        optimiser.load_state_dict(copy.deepcopy(source[1].state_dict()))
+
+    own = lopsided(CLASSES)
+    for kind in torch.optim.Adam, torch.optim.Adafactor:
+        for restore in through_a_checkpoint, through_a_file_for_each_rank, in_memory:
+            source, resumed = build(kind), build(kind)
+            for seed in range(2):
+                step(*source, seed)
+            restore(source, *resumed)
+            for pair in source, resumed:
+                step(*pair, 2)
+            assert torch.equal(resumed[0].rows, source[0].rows), (kind, restore)
 
 
 def local_shards_load(folder):
@@ -175,3 +226,10 @@ def local_shards_load(folder):
             truth = dict(saved.named_parameters())
             truth["rows"] = truth["rows"][..., own if size else slice(None)]
             assert_close(whole(dict(criterion.named_parameters())), truth, 0)
+
+        optimiser = optimiser_of(criterion)
+        parameters, moments = get_state_dict(criterion, optimiser)
+        dcp.load(moments, checkpoint_id=folder / "moments")
+        set_state_dict(criterion, optimiser, model_state_dict=parameters, optim_state_dict=moments)
+        found = {n: optimiser.state[p]["momentum_buffer"] for n, p in criterion.named_parameters()}
+        assert_close(whole(found), truth, 0)
