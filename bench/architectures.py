@@ -82,7 +82,6 @@ def outcome(kind: str, name: str) -> str:
             return "Left out"
         if not expected[0].isfinite():
             return "Left out"
-        expected[-1] = expected[-1].log_softmax(-1)
         try:
             found = results(lf.huggingface.patch(model, lf.CrossEntropyLoss()), tokens, labels)
         except RuntimeError as error:

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..modules.base import MulticlassLoss
 from . import _checks, _forward, _stored
-from ._holder import Holder
+from ._holder import Holder, offloaded_to
 from ._stored import NAME
 
 __all__ = ["parameter_groups", "patch", "restore"]
@@ -19,13 +19,14 @@ def patch(model: _Model, loss: MulticlassLoss) -> _Model:
     """Put `loss` in place of the model's cross-entropy, and return the same model.
 
     The loss becomes the submodule `model.legendretron.loss`, so it is trained, moved and saved
-    with the model. The output's `logits` become the loss's log-probabilities. A language model in
-    training mode that is given labels never builds its logits, and returns None for them.
+    with the model. The softmax of the output's `logits` becomes the loss's probabilities. A
+    language model in training mode that is given labels never builds its logits, and returns None
+    for them.
 
     Args:
         model: a transformers language model or classifier, or a PEFT model of one. Patch it
             before DDP, FSDP2 or `torch.compile` wraps it. A second patch replaces the first.
-        loss: any multiclass loss of this package.
+        loss: any multiclass loss of this package, but no `NoisyLabelLoss` for a language model.
 
     Returns:
         `model`, whose inputs and outputs keep their shapes.
@@ -33,7 +34,8 @@ def patch(model: _Model, loss: MulticlassLoss) -> _Model:
     Raises:
         TypeError: `model` is not such a model or takes no labels, or `loss` is not of this package.
         ValueError: the model is for regression or many labels, or `loss` has another number of
-            classes, a `reduction` other than "mean", "softmax+" or sharded classes.
+            classes, a `reduction` other than "mean", "softmax+" or sharded classes, or is a
+            `NoisyLabelLoss` for a language model.
 
     Example:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
@@ -44,20 +46,26 @@ def patch(model: _Model, loss: MulticlassLoss) -> _Model:
         >>> model(tokens).logits.shape
         torch.Size([2, 6, 50257])
     """
+    _checks.check_new_loss(_checks.transformers_model(model), loss)
+    return _attach(model, loss)
+
+
+def _attach(model: _Model, loss: MulticlassLoss) -> _Model:
     inner = _checks.transformers_model(model)
     _checks.check_loss(inner, loss)
     try:
         from ._peft import PeftHolder
     except ImportError:
-        holder = Holder(loss)
+        holder = Holder(loss, inner)
     else:
-        holder = PeftHolder(loss)
+        holder = PeftHolder(loss, inner)
     head = inner.get_output_embeddings()
-    weights = [*inner.parameters(), *(() if head is None else head.parameters())]
-    if not weights[-1].is_meta:  # an offloaded weight says nothing of where the logits will be
-        holder.to(weights[-1].device)
-    if not hasattr(inner, NAME):
-        _forward.install(inner)
+    modules = [*inner.modules(), *(() if head is None else head.modules())]
+    last, weight = [(m, p) for m in modules for p in m.parameters(recurse=False)][-1]
+    device = offloaded_to(last) or weight.device
+    if device.type != "meta":
+        holder.to(device)
+    _forward.install(inner)
     inner.add_module(NAME, holder.train(inner.training))
     return model
 
@@ -87,7 +95,7 @@ def restore(model: _Model, folder: str | os.PathLike[str]) -> _Model:
         EntmaxLoss(alpha=1.25)
     """
     holder = getattr(_checks.transformers_model(model), NAME, None)
-    return patch(model, _stored.read(folder, None if holder is None else holder.loss))
+    return _attach(model, _stored.read(folder, None if holder is None else holder.loss))
 
 
 def parameter_groups(model: nn.Module, loss_lr: float) -> list[dict[str, Any]]:

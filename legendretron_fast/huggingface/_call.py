@@ -14,19 +14,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.torch_state import PLAIN
+from .._options import accumulator
 from ..modules.base import MulticlassLoss
 from ..modules.linear import LinearLoss
+from ._checks import check_classes
 from ._holder import Holder
 from ._lazy import Features, LazyLogits, computing_in
+from ._stored import NAME
 from ._tagged import Tagged, untagged
 
-_NOT_LINEAR = "it does more than a plain linear layer with a bias, a scale and a softcap"
 _current: "ContextVar[Call | None]" = ContextVar("call", default=None)
 
 
 class Call:
-    def __init__(self, holder: Holder, model_name: str, fusing: bool) -> None:
-        self.holder, self.model_name, self.fusing = holder, model_name, fusing
+    def __init__(self, model: Any, fusing: bool, counts_items: bool) -> None:
+        self.holder: Holder = getattr(model, NAME)
+        self.model_name, self.head = type(model).__name__, model.get_output_embeddings()
+        self.fusing = fusing
+        self.counts_items = counts_items  # whether a sum will be divided by `num_items_in_batch`
         self.answered = False
         self.lazy: LazyLogits | None = None
 
@@ -38,7 +44,7 @@ class Call:
         finally:
             _current.reset(token)
         if self.lazy is not None and self.lazy.tape.values:
-            self._warn(_NOT_LINEAR)
+            self._warn(why_unfused(self.head))
 
     def _warn(self, reason: str) -> None:
         if self.fusing and not self.holder.warned:
@@ -56,6 +62,16 @@ class Call:
             raise ValueError(
                 f"{self.model_name} weights its classes; give that weight to the loss instead"
             )
+        check_classes(loss, input.shape[min(1, input.dim() - 1)], self.model_name)
+        self.holder.trained |= torch.is_grad_enabled()
+        value, ignored = self._loss(input, target, asked), asked["ignore_index"]
+        own_count = loss.weight is not None or ignored != loss.ignore_index
+        if own_count and self.counts_items and asked["reduction"] == "sum":
+            return value * self.holder(_rows_per_weight, target, ignored).to(value)
+        return value
+
+    def _loss(self, input: Tensor, target: Tensor, asked: dict[str, Any]) -> Tensor:
+        loss = self.holder.loss
         if asked["ignore_index"] != loss.ignore_index:
             target = target.masked_fill(target == asked["ignore_index"], loss.ignore_index)
         settings = {"reduction": asked["reduction"], "class_dim": 1}
@@ -63,7 +79,7 @@ class Call:
             settings["label_smoothing"] = asked["label_smoothing"]
 
         if not isinstance(input, LazyLogits):
-            self._warn(_NOT_LINEAR)
+            self._warn(why_unfused(self.head))
         elif input.formula.cap is not None and loss.softcap is not None:
             self._warn("both it and the loss have a softcap")
         elif input.dim() != 2:
@@ -75,26 +91,32 @@ class Call:
                 head, device = input.formula.head(), input.tape.device
                 with computing_in(input.tape.dtype, device):
                     return self.holder(_fused, settings, *head, target.to(device)).to(input.device)
-        logits = _beside(self.holder, untagged(input))
+        logits = self.holder.beside(untagged(input))
         with computing_in(logits.dtype, logits.device):
             value = self.holder(_unfused, settings, logits, target.to(logits.device))
         return value.to(input.device)
 
 
-def log_prob(holder: Holder, logits: Tensor) -> Tensor:
-    """Over the last dimension. A hinge has no probabilities, and leaves its scores."""
-    if not hasattr(holder.loss, "log_prob"):
-        return logits
-    rows = _beside(holder, logits.unsqueeze(0).flatten(0, -2))
-    with computing_in(rows.dtype, rows.device):
-        return holder(_log_prob, rows).reshape(logits.shape).to(logits.device)
+def why_unfused(head: Any) -> str:
+    weight = getattr(head, "weight", None)
+    if hasattr(weight, "ds_id"):
+        return "DeepSpeed's ZeRO-3 takes its weight apart after the call"
+    if isinstance(weight, Tensor) and type(weight) not in PLAIN:
+        return f"its weight is a {type(weight).__name__}, and no plain tensor"
+    return "it does more than a plain linear layer with a bias, a scale and a softcap"
 
 
-def _beside(holder: Holder, logits: Tensor) -> Tensor:
-    """A model that is spread over devices may have moved its logits away from the head."""
-    own = [*holder.parameters(), *holder.buffers(), logits][0]
-    # FSDP2 may keep the parameters on the host until the holder is called.
-    return logits if own.is_cpu else logits.to(own.device)
+def _rows_per_weight(loss: MulticlassLoss, target: Tensor, ignored: int) -> Tensor:
+    """What turns a sum into the loss's own mean, once the model has divided it by its rows."""
+    counted = (target != ignored) & (target != loss.ignore_index)
+    if loss.weight is None:
+        total = counted.sum()
+    else:
+        # A label out of range raises in the loss or, on a GPU, makes it NaN.
+        labels = target.to(loss.weight.device).clamp(0, len(loss.weight) - 1)
+        weights = loss.weight.to(accumulator(loss.weight.dtype))[labels]
+        total = weights.to(target.device).where(counted, 0.0).sum()
+    return (target != ignored).sum() / total.where(total != 0, 1)
 
 
 @contextlib.contextmanager
@@ -116,12 +138,6 @@ def _fused(loss: MulticlassLoss, settings: dict[str, Any], *tensors: Any) -> Ten
 def _unfused(loss: MulticlassLoss, settings: dict[str, Any], *tensors: Tensor) -> Tensor:
     with _set(loss, settings):
         return loss(*tensors)
-
-
-def _log_prob(loss: Any, rows: Tensor) -> Tensor:
-    dim = loss.class_dim
-    dims = max(2, dim + 1, -dim)
-    return loss.log_prob(rows[(None,) * (dims - 2)].movedim(-1, dim)).movedim(dim, -1)
 
 
 class Labels(Tagged):

@@ -10,6 +10,7 @@ from torch import nn
 from .._core.torch_state import is_fsdp_managed
 from .._options import holds_fixed_class
 from ..modules.base import MulticlassLoss
+from ..modules.noisy import NoisyLabelLoss
 
 
 def transformers_model(model: nn.Module) -> Any:
@@ -79,6 +80,24 @@ def check_loss(model: Any, loss: MulticlassLoss) -> None:
     if known and classes is not None and classes not in known:
         raise ValueError(
             f"the loss has num_classes={classes}, but {type(model).__name__} has {known[0]} classes"
+        )
+
+
+def check_new_loss(model: Any, loss: MulticlassLoss) -> None:
+    """What is refused for a new patch, though a model that was saved with it is still restored."""
+    if isinstance(loss, NoisyLabelLoss) and is_language_model(model):
+        raise ValueError(
+            f"NoisyLabelLoss is for classifiers, and {type(model).__name__} is a language model. "
+            "Many tokens can rightly come next, and the loss would read that entropy as label "
+            "noise: in distilgpt2 it cost 0.1 nats a token. Use lf.CrossEntropyLoss()"
+        )
+
+
+def check_classes(loss: MulticlassLoss, classes: int, model_name: str) -> None:
+    if (own := getattr(loss, "num_classes", classes)) != classes:
+        raise ValueError(
+            f"the loss has num_classes={own}, but {model_name} now gives {classes} logits. After "
+            "changing the head, patch the model again with a loss of that size"
         )
 
 

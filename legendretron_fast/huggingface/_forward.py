@@ -2,29 +2,78 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.torch_state import is_fsdp_managed, on_replication
-from ._call import Call, Labels, log_prob, tag_features
-from ._checks import is_language_model
+from ._call import Call, Labels, tag_features
+from ._checks import check_classes, is_language_model
+from ._guards import guard_body, watch_unlabelled
+from ._holder import Holder
 from ._lazy import LazyLogits
+from ._logits import linked
+from ._resize import resize_token_embeddings
 from ._stored import NAME
 from ._tagged import untagged
 
+_KEY = "_legendretron_forward"
+
 
 class Forward:
-    """An object and not a closure, so that a copied or pickled model calls its own weights."""
+    """It stands in for a bound method, since a real one would be pickled by its name alone."""
+
+    running = False  # set only for a call from a wrapper that `is_in_place` cannot see through
 
     def __init__(self, model: Any, inner: Callable[..., Any] | None) -> None:
         self.model, self.inner = model, inner
         self.language = is_language_model(model)
         self.names = list(self.__signature__.parameters)
+        vars(model)[_KEY] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, running=False)
+        vars(self.model).setdefault(_KEY, self)  # which release 0.1.0 did not store
+
+    @property
+    def __self__(self) -> Any:
+        return self.model
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this and binds it to the model, and a deep copy binds it to the copy."""
+
+        def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+            return vars(model)[_KEY](*args, **kwargs)
+
+        signature = self.__signature__
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        signature = signature.replace(parameters=[first, *signature.parameters.values()])
+        vars(forward).update({"__signature__": signature, _KEY: True})
+        return forward
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` names its frame after it."""
+        return type(self.model).forward.__code__
+
+    def __eq__(self, other: object) -> bool:
+        """Accelerate puts this back only if it finds its equal under the wrappers that it added."""
+        return other is self or (hasattr(other, _KEY) and not hasattr(other, "__wrapped__"))
+
+    __hash__ = object.__hash__
+
+    def is_in_place(self) -> bool:
+        """Whether the model's `forward` is this, or wraps it as `functools.wraps` tells."""
+        found = self.model.forward
+        while hasattr(found, "__wrapped__") and not isinstance(found, Forward):
+            found = found.__wrapped__
+        return isinstance(found, Forward) or hasattr(found, _KEY)
 
     def _stock(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.inner is not None:
@@ -37,9 +86,19 @@ class Forward:
         return inspect.signature(self.inner or MethodType(type(self.model).forward, self.model))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model, holder = self.model, getattr(self.model, NAME)
+        holder = getattr(self.model, NAME)
         if not holder.enabled:
             return self._stock(args, kwargs)
+        if self.is_in_place():
+            return self._patched(holder, args, kwargs)
+        self.running = True
+        try:
+            return self._patched(holder, args, kwargs)
+        finally:
+            self.running = False
+
+    def _patched(self, holder: Holder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model = self.model
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
         labelled, asked = given.get("labels") is not None, given.get("return_dict")
         as_tuple = (model.config.return_dict if asked is None else asked) is False
@@ -50,21 +109,28 @@ class Forward:
         self._check(output)
 
         fields = dict(output.items())
-        fields["logits"] = None if fusing else log_prob(holder, output["logits"])
+        if fusing:
+            fields["logits"] = None
+        else:
+            check_classes(holder.loss, output["logits"].shape[-1], type(model).__name__)
+            fields["logits"] = logits = linked(holder, output["logits"])
+            if model.training and logits.requires_grad and not labelled:
+                # Trainer passes the count of the labels even when it keeps them to itself.
+                watch_unlabelled(logits, holder, kwargs.get("num_items_in_batch") is not None)
         return tuple(fields.values()) if as_tuple else type(output)(**fields)
 
     @torch.compiler.disable(recursive=False)
     def _labelled(self, args: tuple[Any, ...], kwargs: dict[str, Any], fusing: bool) -> Any:
         args = tuple(map(_tag, self.names, args)) + args[len(self.names) :]
         kwargs = {name: _tag(name, value) for name, value in kwargs.items()}
-        name, head = type(self.model).__name__, self.model.get_output_embeddings()
-        call = Call(getattr(self.model, NAME), name, fusing)
-        with call.running(), _hooked(self.model, head if fusing else None):
+        call = Call(self.model, fusing, kwargs.get("num_items_in_batch") is not None)
+        with call.running(), _hooked(self.model, call.head if fusing else None):
             output = self._stock(args, kwargs)
         if not call.answered:
             raise RuntimeError(
-                f"{name} did not pass its labels to F.cross_entropy, so its loss cannot be "
-                "replaced. If another library has replaced it already, as Liger does, turn that off"
+                f"{call.model_name} did not pass its labels to F.cross_entropy, so its loss cannot "
+                "be replaced by the patch. If another library has replaced it already, as Liger "
+                "and TRL do, turn that off"
             )
         if isinstance(output, dict):  # no tag leaves the call
             for key, value in list(output.items()):
@@ -92,13 +158,20 @@ class Forward:
             )
 
     def _rebind(self, replica: Any) -> None:
-        replica.forward = copy.copy(self)
-        replica.forward.model = replica
+        replica.forward = vars(replica)[_KEY] = forward = copy.copy(self)
+        forward.model = replica
 
 
 def install(model: Any) -> None:
-    model.forward = forward = Forward(model, vars(model).get("forward"))
-    on_replication(model, forward._rebind)
+    if _KEY not in vars(model):
+        model.forward = forward = Forward(model, vars(model).get("forward"))
+        on_replication(model, forward._rebind)
+        guard_body(model, forward)
+        model.resize_token_embeddings = functools.partial(resize_token_embeddings, model)
+    elif model.forward == MethodType(type(model).forward, model):
+        # Taking away a wrapper from before the patch, such as Accelerate's hook, takes it too.
+        model.forward = forward = vars(model)[_KEY]
+        forward.inner = None
 
 
 @torch.compiler.disable

@@ -269,6 +269,7 @@ CAUSES = {
         ValueError: [
             lambda: gpt2(True, "GPT2ForSequenceClassification", num_labels=1),
             lambda: lf.huggingface.patch(gpt2(), link),
+            lambda: lf.huggingface.patch(gpt2(), lf.NoisyLabelLoss(7)),
             lambda: lf.huggingface.patch(gpt2(), lf.CrossEntropyLoss(reduction="sum")),
             lambda: lf.huggingface.patch(gpt2(), lf.LegendreTronLoss(7, squash="softmax+")),
             in_a_group(lambda: lf.huggingface.patch(gpt2(), sharded())),

@@ -71,14 +71,15 @@ def test_a_learned_loss_is_that_loss_of_the_stock_logits(name):
 
 
 @pytest.mark.parametrize("name", ["gemma2", "bert", "t5", *CLASSIFIERS])
-def test_evaluation_sees_the_links_log_probabilities(name):
+def test_evaluation_sees_the_links_probabilities_at_the_stock_level(name):
     loss = tiny.learned(tiny.classes(name))
     stock, model = tiny.pair(name, loss)
     inputs = tiny.batch(name)
     logits, output = stock.eval()(**inputs).logits, model.eval()(**inputs)
     assert type(output.logits) is type(output.loss) is torch.Tensor
-    assert_close(output.logits, loss.log_prob(logits.flatten(0, -2)).view_as(logits))
-    log_p, labels = output.logits, inputs["labels"]
+    log_p, labels = output.logits.log_softmax(-1), inputs["labels"]
+    assert_close(log_p, loss.log_prob(logits.flatten(0, -2)).view_as(logits))
+    assert_close(output.logits.logsumexp(-1), logits.logsumexp(-1))
     if name == "gemma2":
         log_p, labels = log_p[:, :-1], labels[:, 1:]
     assert_close(output.loss, F.nll_loss(log_p.flatten(0, -2), labels.flatten()))
@@ -93,7 +94,7 @@ def test_generate_follows_the_link(name):
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     prompt = tiny.batch(name)["input_ids"]
     ours, theirs = (m.eval().generate(prompt, **options) for m in (model, stock))
-    assert_close(ours.logits[0], loss.log_prob(theirs.logits[0]))
+    assert_close(ours.logits[0].log_softmax(1), loss.log_prob(theirs.logits[0]))
     assert torch.equal(ours.sequences[:, -len(ours.logits)], loss.predict(theirs.logits[0]))
     assert not torch.equal(ours.logits[0].argmax(1), theirs.logits[0].argmax(1))
 
@@ -121,8 +122,12 @@ def test_other_losses_and_their_options(loss):
     logits, labels = stock(inputs["input_ids"]).logits, inputs["labels"][:, 1:].flatten()
     labels = labels.masked_fill(labels == -100, loss.ignore_index)
     assert_close(model(**inputs).loss, loss(logits[:, :-1].flatten(0, 1), labels))
-    scores = getattr(loss, "log_prob", lambda rows: rows)(logits.flatten(0, 1))
-    assert_close(model(inputs["input_ids"]).logits.flatten(0, 1), scores)
+    found = model(inputs["input_ids"]).logits.flatten(0, 1)
+    if hasattr(loss, "prob"):
+        assert_close(found.softmax(1), loss.prob(logits.flatten(0, 1)))
+        assert torch.equal(found.softmax(1) == 0, loss.prob(logits.flatten(0, 1)) == 0)
+    else:
+        assert_close(found, logits.flatten(0, 1))
 
 
 @pytest.mark.parametrize("class_dim", [-1, 0, 2])
@@ -313,6 +318,8 @@ def test_without_labels_the_model_compiles_whole():
         ("gpt2", {}, lf.CanonicalLinkLoss(50), ValueError, "num_classes=50, but GPT2.* has 53"),
         ("gpt2", {}, lf.CrossEntropyLoss(reduction="sum"), ValueError, "reduction='mean'"),
         ("gpt2", {}, lf.LegendreTronLoss(54, squash="softmax+"), ValueError, "C − 1 logits"),
+        ("gpt2", {}, lf.NoisyLabelLoss(53), ValueError, "entropy as label noise"),
+        ("bert", {}, lf.NoisyLabelLoss(53), ValueError, "entropy as label noise"),
         ("bert base", {}, lf.CrossEntropyLoss(), TypeError, "BertModel takes no labels"),
         ("bert sequence", {"num_labels": 1}, lf.CrossEntropyLoss(), ValueError, "num_labels=1"),
         ("bert sequence", {"problem_type": "regression"}, lf.SparsemaxLoss(), ValueError, "regre"),

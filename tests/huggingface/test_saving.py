@@ -26,7 +26,7 @@ def reloaded(model, folder, **options):
     return type(model).from_pretrained(folder)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind is not lf.NoisyLabelLoss])
 def test_every_kind_of_loss_trains_and_comes_back(kind, tmp_path):
     options = {"weight": torch.rand(VOCABULARY), "ignore_index": 7, "softcap": 9.0}
     try:
@@ -43,7 +43,7 @@ def test_every_kind_of_loss_trains_and_comes_back(kind, tmp_path):
     logits = stock(inputs["input_ids"]).logits[:, :-1].flatten(0, 1)
     (expected := alone(logits, labels.masked_fill(labels == -100, 7))).backward()
     assert_close(tiny.step(model, inputs)[0].loss, expected)
-    assert_close(loss.state_dict(), alone.state_dict())  # a running state has seen the batch once
+    assert_close(loss.state_dict(), alone.state_dict())
 
     other = restore(reloaded(model, tmp_path), tmp_path)
     assert repr(other.legendretron.loss) == repr(loss) and not other.legendretron.loss.training
@@ -96,7 +96,8 @@ def test_format_version_1():
     model = restore(hf.GPT2LMHeadModel.from_pretrained(FIXTURE), FIXTURE)
     expected = load_file(FIXTURE / "expected.safetensors")
     output = model(expected["tokens"], labels=expected["tokens"])
-    assert_close(output[:2], (expected["loss"], expected["logits"]), rtol=1e-4, atol=1e-5)
+    found = output.loss, output.logits.log_softmax(-1)
+    assert_close(found, (expected["loss"], expected["logits"]), rtol=1e-4, atol=1e-5)
 
 
 def described(**changes):
@@ -145,7 +146,22 @@ def test_a_wrong_folder_is_explained(tmp_path):
         restore(tiny.build("bert sequence"), FIXTURE)
 
 
-def test_a_noise_table_learns_through_the_fused_head():
-    model = patch(tiny.build("llama"), lf.NoisyLabelLoss(VOCABULARY))
-    assert model.train()(**tiny.batch("llama")).logits is None
-    assert model.legendretron.loss.noise_rate() > 0
+def test_a_classifiers_noise_table_learns_and_comes_back(tmp_path):
+    model = patch(tiny.build("bert token"), lf.NoisyLabelLoss(tiny.LABELS))
+    before = copy.deepcopy(model.legendretron.loss.state_dict())
+    tiny.step(model, tiny.batch("bert token"))
+    after = model.legendretron.loss.state_dict()
+    assert not all(torch.equal(before[key], after[key]) for key in before)
+    other = restore(reloaded(model, tmp_path), tmp_path)
+    assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_language_model_that_was_saved_with_a_noise_table():
+    """Release 0.1.0 wrote it after one step of `tiny.build("gpt2")`, with n_embd=4."""
+    folder = FIXTURE.with_name("huggingface-noisy-v1")
+    model = restore(hf.GPT2LMHeadModel.from_pretrained(folder), folder)
+    stored = load_file(folder / "model.safetensors")["legendretron.loss.counts"]
+    assert isinstance(model.legendretron.loss, lf.NoisyLabelLoss) and stored.any()
+    assert torch.equal(model.legendretron.loss.state_dict()["counts"], stored)
+    output, gradients = tiny.step(model.train(), tiny.batch("gpt2"))
+    assert output.logits is None and all(grad.isfinite().all() for grad in gradients.values())

@@ -48,8 +48,11 @@ def test_trainer_in_bfloat16_predicts_through_the_link(tmp_path):
     model, rows = tiny.pair("llama", tiny.learned())[1], tiny.dataset("llama")
     trainer = tiny.train(model, tmp_path, rows, bf16=True)
     assert not torch.equal(model.legendretron.loss.link, tiny.learned().link)
-    log_p = torch.as_tensor(trainer.predict(rows).predictions)
-    assert_close(log_p.exp().sum(-1), torch.ones(len(rows), tiny.TIME))
+    logits = torch.as_tensor(trainer.predict(rows[:3]).predictions)
+    with torch.autocast("cpu"):
+        raw = type(model).forward(model, tiny.batch("llama", 16)["input_ids"][:3]).logits
+        expected = model.legendretron.loss.log_prob(raw.flatten(0, 1))
+    assert_close(logits.log_softmax(-1).flatten(0, 1), expected)
 
 
 def test_the_loss_has_a_rate_of_its_own(tmp_path):
@@ -164,6 +167,12 @@ def test_fsdp2_equals_one_process(layout, two_ranks):
 
 def test_fsdp2_in_bfloat16_with_the_loss_in_float32(two_ranks):
     two_ranks.run(tiny_ranks.fsdp2_in_bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("apart", [False, True])
+def test_fsdp2_on_a_bfloat16_model_learns_its_link(two_ranks, apart):
+    two_ranks.run(tiny_ranks.fsdp2_on_a_bfloat16_model, apart)
 
 
 def test_fsdp2s_state_dict_saves_and_loads(two_ranks, tmp_path):

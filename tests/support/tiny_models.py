@@ -108,12 +108,12 @@ def products(model, inputs):
     return {(left[0], right[1]) for left, right, *_ in pairs}
 
 
-def train(model, folder, rows, *, resume=None, loss_lr=None, **settings):
+def train(model, folder, rows, *, resume=None, loss_lr=None, compute_loss_func=None, **settings):
     """A few steps of `Trainer`, which is returned."""
     defaults = {"max_steps": 4, "per_device_train_batch_size": 2, "learning_rate": 0.01}
     defaults |= {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     arguments = hf.TrainingArguments(folder, use_cpu=True, logging_steps=1, **defaults | settings)
-    extra = {}
+    extra = {"compute_loss_func": compute_loss_func}
     if loss_lr is not None:
         groups = lf.huggingface.parameter_groups(model, loss_lr)
         options = {"params": groups, "lr": arguments.learning_rate}

@@ -85,6 +85,21 @@ def fsdp2_in_bfloat16():
     assert (link - expected.loss.link).norm() < 0.1 * (start - expected.loss.link).norm()
 
 
+def fsdp2_on_a_bfloat16_model(apart):
+    loss, mesh = lf.CanonicalLinkLoss(tiny.VOCABULARY), init_device_mesh("cpu", (2,))
+    start = loss.link.detach().clone()
+    model = lf.huggingface.patch(tiny.build("llama").bfloat16(), loss)
+    if apart:
+        fully_shard(model.legendretron, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    optimizer = torch.optim.Adam(model.legendretron.parameters(), 0.003)
+    for _ in range(10):  # each of which bfloat16 would round away from an entry above 1
+        tiny.step(model, tiny.batch("llama"))
+        optimizer.step()
+    assert loss.link.dtype is (torch.float32 if apart else torch.bfloat16)
+    assert ((loss.link.full_tensor() - start).abs() > 0.015).all()
+
+
 def fsdp2_state(folder):
     layout = "tied, in the root"
     model = trained(sharded(layout), "gemma2", 2)
