@@ -222,7 +222,7 @@ def noise_settle(
 
     full = tl.maximum(seen, tl.minimum(seen + rows, _MEMORY * _UNIT))
     size = tl.where(tl.load(table.recent + (2 * _RECENT + 1)) != 0, seen + rows, full)
-    window = tl.minimum(seen, tl.maximum(_BATCHES * rows, _MEMORY * _UNIT)).to(tl.float64)
+    window = tl.minimum(seen, tl.maximum(rows * _BATCHES, _MEMORY * _UNIT)).to(tl.float64)
     gain = tl.where(mine, size.to(tl.float64) / (window + rows.to(tl.float64)), 0.0)
     keep = tl.where(seen > 0, gain * window / seen.to(tl.float64), 1.0)
     counts = (old.to(tl.float64) * keep[:, None] + added.to(tl.float64) * gain[:, None]).to(

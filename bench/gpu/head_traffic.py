@@ -19,15 +19,15 @@ from typing import Any
 from unittest import mock
 
 import torch
-from legendretron_fast._ops.backends import load_triton
-from legendretron_fast._ops.head import loss as head_loss
-from legendretron_fast._ops.head import products
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import legendretron_fast as lf
 from legendretron_fast._core import torch_state
+from legendretron_fast._ops.backends import load_triton
+from legendretron_fast._ops.head import loss as head_loss
+from legendretron_fast._ops.head import products
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import softgpu

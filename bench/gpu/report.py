@@ -109,7 +109,9 @@ def run_step(case: Case, n: int, classes: int, dtype: torch.dtype) -> torch.Tens
         lines = (n, PEAKS) if case.soft else (n,)
         given = given._replace(sources=wide(*lines, SLOTS).long(), rates=wide(*lines, RATES))
     operands = operation.named(operation.pick(given))
-    wanted = ["input", "rows", "scalars", "link"] + ["target"] * (case.soft and operation is not NOISY)
+    wanted = ["input", "rows", "scalars", "link"] + ["target"] * (
+        case.soft and operation is not NOISY
+    )
     needs = frozenset(name for name in wanted if getattr(operands, name) is not None)
     plan = kernels.plan(operation, operands, options, needs)
     result, saved, early = plan.forward(operands, 1.0)

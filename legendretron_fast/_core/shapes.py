@@ -43,7 +43,7 @@ def check_classes(input: Tensor, named: int, classes: int) -> None:
 
 
 def _flatten(tensor: Tensor, dim: int) -> Tensor:
-    return tensor.movedim(dim, -1).unsqueeze(0).flatten(0, -2)
+    return tensor.movedim(dim, tensor.dim() - 1).unsqueeze(0).flatten(0, -2)
 
 
 def as_rows(input: Tensor, target: Target, named: int = 1) -> tuple[Tensor, Target, torch.Size]:

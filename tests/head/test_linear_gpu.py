@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from legendretron_fast._ops.head import chunks, products
 from support import assert_close, available, error, twin
 from support.head import CPU, Unfused, as_on_a_gpu, head_batch, head_results, make_loss
 
 from legendretron_fast import LinearLoss
+from legendretron_fast._ops.head import chunks, products
 from legendretron_fast._options import Operands, Options, Shard
 
 CLASSES = 19

@@ -10,9 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from legendretron_fast._ops import library
-from legendretron_fast._ops.operations import HEAD_LOSS
-from legendretron_fast._options import Operands
 from support import assert_close, error, twin
 from support.head import CPU, Unfused, Watch, head_batch, head_results, make_loss
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import legendretron_fast as lf
 from legendretron_fast import LinearLoss
+from legendretron_fast._ops import library
+from legendretron_fast._ops.operations import HEAD_LOSS
+from legendretron_fast._options import Operands
 
 CLASSES = 19
 REDUCTIONS = pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -148,9 +148,15 @@ def test_topk_compiles_whole_and_once(one_compilation):
 def test_opcheck(reduction):
     head, _, tensors, y = setting(loss="legendretron", reduction=reduction)
     features, weight, bias = leaves_of(tensors)
-    operands = Operands(features, y, None, *head.loss._learned(), head_weight=weight, head_bias=bias)
-    early = [reduction == "sum" and t is not None and t.requires_grad for t in HEAD_LOSS.pick(operands)]
-    arguments = library.arguments_of(HEAD_LOSS, operands, head.loss._options()._replace(chunk_rows=4))
+    operands = Operands(
+        features, y, None, *head.loss._learned(), head_weight=weight, head_bias=bias
+    )
+    early = [
+        reduction == "sum" and t is not None and t.requires_grad for t in HEAD_LOSS.pick(operands)
+    ]
+    arguments = library.arguments_of(
+        HEAD_LOSS, operands, head.loss._options()._replace(chunk_rows=4)
+    )
     torch.library.opcheck(torch.ops.legendretron_fast.head_loss, (*arguments, early))
 
 

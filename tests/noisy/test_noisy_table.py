@@ -214,7 +214,11 @@ def test_the_update_reads_no_value_and_adds_three_launches(triton_backend):
             torch.autograd.grad(criterion.train(training)(x.requires_grad_(), y), x, one)
         launches.append(gpu and gpu.launch_count)
     if not triton_backend.interpreted:  # whose copies are torch's operations too
-        assert {name.split(".")[1] for name, _ in watch.calls} <= {"new_empty", "empty_like", "detach"}
+        assert {name.split(".")[1] for name, _ in watch.calls} <= {
+            "new_empty",
+            "empty_like",
+            "detach",
+        }
     assert gpu is None or launches == [4, 4 + 7]
     assert not same(criterion, taught(9))
 

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.allowed import rule_out
 from ..._core.checks import check_count
 from ..._options import Operands, Options, accumulator
-from ...functional._rows import row_loss, with_result_dtype
+from ...functional._rows import row_loss
 from ...functional.noisy import online_noisy_label_loss
-from ...reference import noise_table, pipeline
+from ...reference import noise_table
 from ...reference.noise_table import SLOTS
 from .state import HoldsTable
 
@@ -133,16 +132,14 @@ class NoisyLabelLoss(HoldsTable):
 
         It takes and raises what `predict` does.
         """
-        options = with_result_dtype(self._options(), self._scores(input))
-        z = rule_out(pipeline.net(input, None, None, options), allowed, self.class_dim)
-        return z.log_softmax(self._dim(input), dtype=options.out_dtype)
+        return self._log_softmax(self._scores(input), allowed)
 
     def prob(self, input: Tensor, *, allowed: Tensor | None = None) -> Tensor:
         """Probabilities of the true class, in the shape of `input`.
 
         It takes and raises what `predict` does.
         """
-        return self.log_prob(input, allowed=allowed).exp()
+        return self._rounded_once(lambda x: self.log_prob(x, allowed=allowed).exp(), input)
 
     @torch.no_grad()
     def label_quality(self, input: Tensor, target: Tensor) -> Tensor:
