@@ -236,7 +236,7 @@ class GEVPlan(Plan):
         subtotals = result.new_empty(self.forwards.scratch, dtype=self.wide)
         arrays = _Arrays(*self.operation.pick(operands))
         self.forwards.run(_Buffers(arrays, result, subtotals), arrays)
-        return Outcome(result)
+        return result, None, None
 
     def backward(
         self, grad: Tensor, saved: Tensor | None, operands: Operands, early: Operands | None = None

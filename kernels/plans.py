@@ -85,7 +85,7 @@ class RowPlan(Plan):
             d_x, grad = early.input, upstream if overwrite else None
         scratch = saved.new_empty(pipeline.scratch) if pipeline.scratch else saved
         pipeline.run(Buffers(ops, scratch, result, d_x, upstream=grad), (*ops, grad))  # type: ignore[arg-type]
-        return Outcome(result, saved if self.operation.differentiable else None, early)
+        return result, saved if self.operation.differentiable else None, early
 
     def backward(
         self, grad: Tensor, saved: Tensor | None, operands: Operands, early: Operands | None = None

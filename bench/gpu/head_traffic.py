@@ -117,7 +117,7 @@ def _counting(ledger: Ledger, sums: set[int]) -> Iterator[None]:
 
     def noted(*arguments: Any, sweep: Any = head_plan._each_chunk) -> Any:
         outcome = sweep(*arguments)
-        sums.update(map(ledger.number, _tensors(outcome.gradients)))
+        sums.update(map(ledger.number, _tensors(outcome[2])))
         return outcome
 
     with (

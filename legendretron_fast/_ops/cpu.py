@@ -80,11 +80,11 @@ class _Plan(Plan):
         if upstream is None or not self.early:
             saved = None if self.saved is None else torch.empty_like(self.saved)
             self.kernel.forward(threads, operands, saved, result)
-            return Outcome(result, saved)
+            return result, saved, None
         saved = None if self.evidence is None else torch.empty_like(self.evidence)
         grads = empty_gradients(operands, self.early_needs, self.options.overwrite)
         self.kernel.one_pass(threads, operands, saved, result, float(upstream), grads)
-        return Outcome(result, saved, grads)
+        return result, saved, grads
 
     def backward(
         self, grad: Tensor, saved: Tensor | None, operands: Operands, early: Operands | None = None
@@ -92,7 +92,7 @@ class _Plan(Plan):
         if early is not None:
             if scale_on_host(early, grad):
                 return early
-            saved = self.forward(operands).saved
+            saved = self.forward(operands)[1]
         if self.operation is GEV or (grad.dim() == 2 and grad.stride(1) != 1):
             grad = grad.contiguous()
         grads = empty_gradients(operands, self.needs, self.options.overwrite)

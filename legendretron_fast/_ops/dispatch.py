@@ -47,17 +47,18 @@ def _on_reference(operation: Operation, how: str, input: Tensor, backend: str) -
     if operation.is_head and (how is EAGER or (how is TRACED and not operation.differentiable)):
         return False
     # Under a checkpoint, only the Function keeps what depends on a noise table from being redone.
-    if operation is NOISY and how is EAGER and not input.is_meta and offloading():
-        return False
-    return wants_reference(backend, input)
+    return wants_reference(backend, input) and not (
+        operation is NOISY and how is EAGER and not input.is_meta and offloading()
+    )
 
 
 def run(
     operation: Operation, operands: Operands, options: Options, how: str | None = None
 ) -> Sequence[Any]:
     """The result and, if the operation shows it, `saved`. `how` is the mode, if that is known."""
-    how = how or mode(operands)
-    if _on_reference(operation, how, operands.input, options.backend):
+    how, input = how or mode(operands), operands.input
+    usual = how is EAGER and options.backend == "auto" and input.is_cpu
+    if not usual and _on_reference(operation, how, input, options.backend):
         operation.check(operands, options)
         return reference.evaluate(operation, operands, options)
     differentiable = operation.differentiable and torch.is_grad_enabled()
@@ -74,10 +75,10 @@ def run(
 
 def mode_without_derivatives(operands: Sequence[Any]) -> str | None:
     """The mode, if nothing can ask this call for a derivative. An exported program might."""
+    if torch.is_grad_enabled() and any([getattr(t, "requires_grad", False) for t in operands]):  # noqa: C419 (for torch.compile)
+        return None
     how = mode(operands)
-    wanted = [getattr(t, "requires_grad", False) for t in operands]
-    fixed = not (torch.is_grad_enabled() and any(wanted))
-    return how if fixed and (how is EAGER or how is TRACED) else None
+    return how if how is EAGER or how is TRACED else None
 
 
 def _plan_direct_call(
@@ -98,34 +99,38 @@ def _plan_direct_call(
 
 def forward(ctx: Any, operation: Operation, operands: Operands, given: Options | Plan) -> Any:
     """A Function's forward pass. `run` gives it a plan where a user gives options."""
-    plan = given if isinstance(given, Plan) else _plan_direct_call(ctx, operation, operands, given)
-    ctx.plan, ctx.options = plan, given.options if isinstance(given, Plan) else given
-    if plan is None:
-        result, saved, early = library.forward(operation, operands, ctx.options, _ANY)
-    else:
+    plan: Plan | None
+    if isinstance(given, Plan):
         # Checkpointing and offloading could not free gradients that wait.
-        ctx.hooked = not torch.compiler.is_compiling() and offloading()
-        result, saved, early = plan.forward(operands, None if ctx.hooked else 1.0)
-    ctx.early, ctx.gradients = early is not None, early
-    if not operation.shows_saved:
+        plan, options, hooked = given, given.options, offloading()
+    else:
+        plan, options = _plan_direct_call(ctx, operation, operands, given), given
+        hooked = not torch.compiler.is_compiling() and offloading()
+    if plan is None:
+        result, saved, early = library.forward(operation, operands, options, _ANY)
+    else:
+        result, saved, early = plan.forward(operands, None if hooked else 1.0)
+    ctx.call, ctx.gradients = (plan, options, hooked, early is not None), early
+    if hooked and operands.sources is not None:
+        # A checkpoint would compute these again, from a noise table that has moved on.
+        ctx.kept = saved, operands.sources, operands.rates
+        ctx.save_for_backward(None, *operands._replace(sources=None, rates=None))
+    else:
         ctx.save_for_backward(saved, *operands)
+    if not operation.shows_saved:
         return result
-    # A checkpoint would compute these again, from a noise table that has moved on.
-    ctx.kept = saved, operands.sources, operands.rates
-    ctx.save_for_backward(None, *operands._replace(sources=None, rates=None))
-    shown = saved.detach()
-    ctx.mark_non_differentiable(shown)
+    ctx.mark_non_differentiable(saved)
     ctx.set_materialize_grads(False)
-    return result, shown
+    return result, saved
 
 
 def backward(ctx: Any, operation: Operation, grad: Tensor | None) -> Gradients:
     """A Function's backward pass."""
     if grad is None:
         return (None,) * (len(operation.names) + 1)
-    saved, *tensors = ctx.saved_tensors
-    operands, plan, options = Operands(*tensors), ctx.plan, ctx.options
-    if operation.shows_saved:
+    tensors, (plan, options, hooked, came_early) = ctx.saved_tensors, ctx.call
+    saved, operands = tensors[0], Operands._make(tensors[1:])
+    if saved is None and operation.shows_saved:
         saved, sources, rates = ctx.kept
         operands = operands._replace(sources=sources, rates=rates)
     # Compiled autograd traces the backward pass of an eager forward pass.
@@ -134,18 +139,18 @@ def backward(ctx: Any, operation: Operation, grad: Tensor | None) -> Gradients:
         if wants_reference(options.backend, operands.input):
             grads = reference.differentiate(operation, grad, operands, options, needs)
         else:
-            saved = None if ctx.early and not operation.is_head else saved
+            saved = None if came_early and not operation.is_head else saved
             grads = library.backward(operation, grad, saved, operands, options, needs)
         return *operation.positional(grads), None
     if (plain := for_kernels(grad)) is None:
         grads = reference.differentiate(operation, grad, operands, options, plan.needs)
-    elif ctx.early:
+    elif came_early:
         # They are given away, so a second backward pass finds them again. The pop is atomic,
         # since two threads may run backward through one retained graph.
-        early = ctx.__dict__.pop("gradients", None) or plan.forward(operands, 1.0).gradients
+        early = ctx.__dict__.pop("gradients", None) or plan.forward(operands, 1.0)[2]
         grads = plan.backward(plain, saved, operands, early)
     else:
-        if ctx.hooked:  # hooks may give back other strides
+        if hooked:  # hooks may give back other strides
             plan = planned(operation, operands, options, plan.needs)
         grads = plan.backward(plain, saved, operands)
     return *operation.pick(grads), None

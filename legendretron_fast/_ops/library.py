@@ -145,7 +145,7 @@ def forward(operation: Operation, operands: Operands, options: Options, needs: N
         wanted = [name in early for name in operation.names]
     op = getattr(torch.ops.legendretron_fast, operation.name)
     outputs = op(*arguments_of(operation, operands, options), wanted)
-    return Outcome(outputs[0], outputs[1])
+    return outputs[0], outputs[1], None
 
 
 def backward(
@@ -160,7 +160,7 @@ def backward(
     if torch.is_grad_enabled():
         return reference.differentiate(operation, grad, operands, options, needs)
     if saved is None:
-        saved = forward(operation, operands, options, needs).saved
+        saved = forward(operation, operands, options, needs)[1]
     op = getattr(torch.ops.legendretron_fast, operation.name + "_backward")
     marks = [name in needs for name in operation.names]
     grads = op(grad, saved, *arguments_of(operation, operands, options), marks)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,11 @@ from .operations import Operation
 
 Needs = frozenset[str]  # the operands whose gradients are wanted
 NO_NEEDS: Needs = frozenset()
+_PLACES = {name: place for place, name in enumerate(Operands._fields)}
 
 
-class Outcome(NamedTuple):
-    result: Tensor
-    saved: Tensor | None = None
-    gradients: Operands | None = None
+# The result, what is saved for the backward pass, and any early gradients.
+Outcome = tuple[Tensor, Any, Operands | None]
 
 
 class Plan:
@@ -74,16 +73,16 @@ def pattern(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T
 
 
 def empty_gradients(operands: Operands, needs: Needs, overwrite: bool = False) -> Operands:
-    gradients = {}
+    gradients: list[Any] = [None] * len(operands)
     for name in needs:
-        operand = getattr(operands, name)
+        operand = operands[place := _PLACES[name]]
         if overwrite and name == "input":
-            gradients[name] = operand
+            gradients[place] = operand
         elif operand.is_contiguous():
-            gradients[name] = torch.empty_like(operand)
+            gradients[place] = torch.empty_like(operand)
         else:
-            gradients[name] = torch.empty_like(operand, memory_format=torch.contiguous_format)
-    return Operands(**gradients)
+            gradients[place] = torch.empty_like(operand, memory_format=torch.contiguous_format)
+    return Operands._make(gradients)
 
 
 def scale_on_host(gradients: Operands, grad: Tensor) -> bool:

@@ -26,7 +26,7 @@ def _widened(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 def _map(name: str, operands: Operands, options: Options) -> Tensor:
-    return evaluate(OPERATIONS[name], operands, options).result
+    return evaluate(OPERATIONS[name], operands, options)[0]
 
 
 def evaluate(operation: Operation, operands: Operands, options: Options) -> Outcome:
@@ -40,7 +40,7 @@ def evaluate(operation: Operation, operands: Operands, options: Options) -> Outc
     with _without_autocast(operands.input):
         if operation is HEAD_TOPK:
             values, classes = ranking.topk(with_logits(operands, options), options, _map)
-            return Outcome(values.detach().to(dtype), classes)  # no_grad lets forward mode through
+            return values.detach().to(dtype), classes, None  # no_grad lets forward mode through
         if operation.is_head:
             operation, operands = row_loss_of(operands), with_logits(operands, options)
         input, target = operands.input, operands.target
@@ -51,9 +51,9 @@ def evaluate(operation: Operation, operands: Operands, options: Options) -> Outc
         assert operation.twin is not None
         result = operation.twin(*operation.positional(wide), options).to(dtype)
         if wide.sources is None:
-            return Outcome(result, wide.input.new_empty(0))
+            return result, wide.input.new_empty(0), None
         evidence = noisy.evidence(wide.input.detach(), target, wide.sources, options)
-        return Outcome(result, evidence.flatten())
+        return result, evidence.flatten(), None
 
 
 def _apart(tensor: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def differentiate(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         own = {name: _apart(getattr(operands, name)) for name in sorted(needs)}
-        result = evaluate(operation, operands._replace(**own), options).result
+        result = evaluate(operation, operands._replace(**own), options)[0]
     with _without_autocast(grad):
         grads = torch.autograd.grad(result, list(own.values()), grad, create_graph=create_graph)
     return Operands(**dict(zip(own, grads, strict=True)))

@@ -7,6 +7,7 @@ table by its token.
 import itertools
 import threading
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -126,24 +127,19 @@ class _Teaching(torch.autograd.Function):
         return grad if torch.is_grad_enabled() else taught, *[None] * 6
 
 
-class _Teacher:
+def _teach(table: RunningTable, waiting: list[Lesson], backend: str, grads: Any) -> Any:
     """In eager mode, a hook on the loss's node, which costs less than a node of its own."""
-
-    def __init__(self, table: RunningTable, lesson: Lesson, backend: str) -> None:
-        self.table, self.lessons, self.backend = table, [lesson], backend
-
-    def __call__(self, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
-        grad = grads[0]
-        if grad is None or not self.lessons:
-            return None
-        if torch.compiler.is_compiling():  # compiled autograd
-            return _learn_op(grad, self.table.token, *self.lessons[0], self.backend), *grads[1:]
-        if torch.is_grad_enabled():  # the backward pass is itself being recorded
-            with torch.no_grad():
-                return self(grads)
-        if (plain := for_kernels(grad)) is not None:
-            self.table.learn(self.lessons.pop(), plain, self.backend)
+    grad = grads[0]
+    if grad is None or not waiting:
         return None
+    if torch.compiler.is_compiling():  # compiled autograd
+        return _learn_op(grad, table.token, *waiting[0], backend), *grads[1:]
+    if torch.is_grad_enabled():  # the backward pass is itself being recorded
+        with torch.no_grad():
+            return _teach(table, waiting, backend, grads)
+    if (plain := for_kernels(grad)) is not None:
+        table.learn(waiting.pop(), plain, backend)
+    return None
 
 
 def _peaks(target: Tensor, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -190,5 +186,5 @@ def run_with_table(
     lesson = Lesson(sources, rates, evidence, dominance)
     if how is TRACED:
         return _Teaching.apply(loss, options.backend, table.token, *lesson)
-    loss.grad_fn.register_prehook(_Teacher(table, lesson, options.backend))
+    loss.grad_fn.register_prehook(partial(_teach, table, [lesson], options.backend))
     return loss

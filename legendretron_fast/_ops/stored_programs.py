@@ -35,7 +35,7 @@ def _linear(*given: Any) -> list[Tensor]:
     operands, options, (_, early) = _read(given)
     wanted = [t is not None and t.requires_grad for t in HEAD_LOSS.pick(operands)]
     needs = library.needs_of(HEAD_LOSS, wanted) if torch.is_grad_enabled() else NO_NEEDS
-    loss = library.forward(HEAD_LOSS, operands, options, needs).result
+    loss = library.forward(HEAD_LOSS, operands, options, needs)[0]
     return [loss, *[loss.new_empty(0) for _ in range(sum(early) + (operands.sources is not None))]]
 
 

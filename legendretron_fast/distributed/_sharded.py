@@ -101,7 +101,9 @@ class Sharded(MulticlassLoss):
         """Draw the parameters whole on the first rank, and split them. Every rank calls this."""
         own = dict(self.named_parameters(recurse=False))
         if not own:
-            return getattr(self._unsharded, "reset_parameters", lambda _: None)(self)
+            if self.running_table is not None:
+                self._unsharded.reset_parameters(self)
+            return
         whole = object.__new__(self._unsharded)
         nn.Module.__init__(whole)
         vars(whole).update({**vars(self), **vars(whole)})  # the settings, and no parameter or hook

@@ -76,16 +76,18 @@ def row_prediction(
 ) -> Tensor:
     """A fused prediction along `dim`, in the mode `how`."""
     input, allowed = operands.input, operands.allowed
-    rows, others = input, None
+    others = None
     if not (input.dim() == 2 and dim == 1):
         rows, _, others = as_rows(input, None, dim)
+        operands = operands._replace(input=rows)
     options = with_result_dtype(options, input)
     if allowed is not None:
-        operation.check(operands._replace(input=rows, allowed=None), options)  # the logits' first
+        operation.check(operands._replace(allowed=None), options)  # the logits' first
         shape = list(input.shape)
         shape[dim] = class_count(shape[dim], options)
-        allowed = as_rows(expanded(allowed, input, shape, dim), None, dim)[0]
-    result = run(operation, operands._replace(input=rows, allowed=allowed), options, how)[0]
+        whole = expanded(allowed, input, shape, dim)
+        operands = operands._replace(allowed=as_rows(whole, None, dim)[0])
+    result = run(operation, operands, options, how)[0]
     if others is None:
         return result
     if operation is PREDICT:

@@ -104,7 +104,7 @@ def test_dtypes(gpu):
         check(criterion, x.to(dtype), y, torch.tensor(3.0))
     # Autograd casts the upstream gradient to the result's dtype, but a custom op's caller need not.
     call = LOSS, Operands(x, y), criterion._options(), frozenset(["input"])
-    saved = library.forward(*call).saved
+    saved = library.forward(*call)[1]
     threes = [x.new_tensor(3.0, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     with torch.no_grad():
         assert torch.equal(*[library.backward(LOSS, g, saved, *call[1:]).input for g in threes])

@@ -177,7 +177,7 @@ def test_saved_is_wholly_written(problem, loss, differentiable):
     link = torch.rand(2, 3, device=x.device) if loss == "canonical" else None
     call = LOSS, Operands(x, y, None, criterion.rows.detach(), criterion.scalars.detach(), link)
     call += (Options(loss=loss),)
-    saved = kernels.plan(*call, frozenset(["input"] * differentiable)).forward(call[1]).saved
+    saved = kernels.plan(*call, frozenset(["input"] * differentiable)).forward(call[1])[1]
     assert len(saved) == kernels.saved_size(*call)
     assert not saved.isnan().any()
 

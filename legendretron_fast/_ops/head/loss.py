@@ -97,7 +97,7 @@ class HeadLossPlan(Plan):
                 return scaled(early, operands, self.options, grad, in_place=True)
             if scale_on_host(early, grad):
                 return early
-        return self._sweep(operands, grad.to(self.chunks.wide)).gradients or Operands()
+        return self._sweep(operands, grad.to(self.chunks.wide))[2] or Operands()
 
     def _divisor(self, operands: Operands, ignored: Tensor | None) -> Tensor:
         """Of a mean."""
@@ -131,9 +131,7 @@ class HeadLossPlan(Plan):
             raise
         if options.shard is not None and grads is not None and grads.input is not None:
             options.shard.all_reduce(grads.input)
-        return Outcome(
-            (loss if divisor is None else loss / divisor).to(self.dtype), evidence, grads
-        )
+        return (loss if divisor is None else loss / divisor).to(self.dtype), evidence, grads
 
     def _each_chunk(self, operands: Operands, ignored: Tensor | None, upstream: Any) -> Outcome:
         features, sources, wide = operands.input, operands.sources, self.chunks.wide
@@ -181,4 +179,4 @@ class HeadLossPlan(Plan):
             del logits, chunk, found  # oneDNN allocates the next chunk anew
         if first and grads.head_weight is not None:
             grads.head_weight.zero_()
-        return Outcome(loss, evidence.view(-1), grads if wanted else None)
+        return loss, evidence.view(-1), grads if wanted else None

@@ -29,7 +29,7 @@ class HeadTopKPlan(Plan):
         self.step = max(self.chunks.rows // (16 if self.chunks.on_host else 4), _FEWEST_ROWS)
 
     def _map(self, name: str, operands: Operands, options: Options) -> Tensor:
-        return self.planned(OPERATIONS[name], operands, options, NO_NEEDS).forward(operands).result
+        return self.planned(OPERATIONS[name], operands, options, NO_NEEDS).forward(operands)[0]
 
     def forward(self, operands: Operands, upstream: Tensor | float | None = None) -> Outcome:
         features, allowed, chunks = operands.input, operands.allowed, self.chunks
@@ -45,4 +45,4 @@ class HeadTopKPlan(Plan):
                     found = ranking.topk(Operands(logits[part], **own), self.options, self._map)
                     values[which][part], classes[which][part] = found
                 del logits
-        return Outcome(values, classes)
+        return values, classes, None
