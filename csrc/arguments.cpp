@@ -13,7 +13,7 @@ namespace {
 // Positions in legendretron_fast._options.Options and Shard.
 constexpr int kLoss = 0, kReduction = 1, kIgnoreIndex = 2, kSmoothing = 3, kZLoss = 4, kSoftcap = 5,
               kWidth = 7, kObjective = 8, kPinned = 9, kAlpha = 10, kXi = 11, kLearnScale = 12,
-              kShard = 14, kOptionCount = 19, kOperandCount = 12;
+              kShard = 14, kPlainShare = 19, kOptionCount = 20, kOperandCount = 12;
 constexpr int kOffset = 0, kTotal = 1, kRank = 2, kWorld = 3;
 
 std::string_view text(nb::handle value) { return nb::cast<const char*>(value); }
@@ -94,6 +94,8 @@ Call read_options(const nb::tuple& options, nb::handle exchange) {
   call.alpha = nb::cast<double>(options[kAlpha]);
   call.xi = nb::cast<double>(options[kXi]);
   call.learn_scale = nb::cast<bool>(options[kLearnScale]);
+  call.plain_share = nb::cast<double>(options[kPlainShare]);
+  require(call.plain_share >= 0 && call.plain_share < 1, "plain_share");
   const bool normalised = is_normalised(call.loss);
   require(call.reduction != Reduction::kNone || reduction == "none", "reduction");
   require(call.fenchel_young || text(options[kObjective]) == "likelihood", "objective");

@@ -62,7 +62,7 @@ struct Call {
   bool plus = false;  // softmax+: a last class with z = 0, and no centring
   bool fenchel_young = false, pinned = false, learn_scale = true, differentiable = false;
   Index ignore_index = -100;
-  double smoothing = 0, z_loss = 0, alpha = 1.5, xi = 0;
+  double smoothing = 0, z_loss = 0, alpha = 1.5, xi = 0, plain_share = 0;
   double softcap = 0;   // 0 is off
   double upstream = 1;  // of the gradients that come with the loss
   int blocks = 0, width = 0, depth = 0, threads = 1;
@@ -99,22 +99,25 @@ enum class Prediction { kProb, kLogProb, kClass };
 
 // The sizes of what a forward pass keeps. `saved` holds the means and the Gram matrix, and then
 // one array after another with an entry for each row: the loss's state, u, c and the pull. A state
-// ends with a value for each named class.
+// ends with a value for each named class. Under a plain share a row has two: see pipeline.h.
 struct SavedLayout {
   static constexpr Index kNamedFields = 16;  // of a loss that reads named classes
-  Index units, gram_rows, state;  // the first two are padded to the products' tile
+  Index units, gram_rows, state, views;  // the first two are padded to the products' tile
 
-  constexpr SavedLayout(Index blocks, Index net_units, Index terms, Index named = 0)
+  constexpr SavedLayout(Index blocks, Index net_units, Index terms, Index named = 0,
+                        Index views = 1)
       : units((net_units + 3) / 4 * 4),
         gram_rows(units + (blocks + 3) / 4 * 4),
-        state((named ? kNamedFields : 8) + 4 * terms + named) {}
+        state((named ? kNamedFields : 8) + 4 * terms + named),
+        views(views) {}
   constexpr Index fixed() const { return units + gram_rows * units; }
-  constexpr Index per_row() const { return state + 3 * units; }
+  constexpr Index per_row() const { return views * state + 3 * units; }
 };
 
 constexpr SavedLayout saved_layout(const Call& call) {
   const Index terms = call.link ? call.link.cols + 1 : 0;
-  return {call.blocks, call.blocks * call.width * call.depth, terms, call.named_count};
+  return {call.blocks, call.blocks * call.width * call.depth, terms, call.named_count,
+          call.plain_share != 0 ? 2 : 1};
 }
 
 }  // namespace lf

@@ -139,6 +139,7 @@ class Kernel {
       call.smoothing = call.z_loss = 0;
     }
     call.fenchel_young &= is_loss();
+    if (!(is_loss() && call.rows)) call.plain_share = 0;
     return call;
   }
 
@@ -187,8 +188,8 @@ NB_MODULE(_cpu, m) {
       .def("forward", &Kernel::forward, any, any, optional, any)
       .def("backward", &Kernel::backward, any, any, optional, any, any)
       .def("one_pass", &Kernel::one_pass, any, any, optional, any, any, any);
-  m.def("saved_size", [](Index blocks, Index units, Index terms, Index named) {
-    const SavedLayout layout(blocks, units, terms, named);
+  m.def("saved_size", [](Index blocks, Index units, Index terms, Index named, Index views) {
+    const SavedLayout layout(blocks, units, terms, named, views);
     return nb::make_tuple(layout.fixed(), layout.per_row());
   });
   m.def("instruction_sets", instruction_sets);

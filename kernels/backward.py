@@ -24,7 +24,7 @@ from .products import add_product, digits, joined, load_factor, product, transpo
 from .records import Fields, Record, Subtotals, for_live, recall, recall_rows, state_of, vector
 from .runtime import span
 from .targets import class_weights, read_mass, weigh
-from .tiles import Tile, form_tile, read_columns, read_logits, through_cap
+from .tiles import Tile, form_tile, plain_tile, read_columns, read_logits, through_cap
 
 
 class Upstream(NamedTuple):
@@ -33,6 +33,7 @@ class Upstream(NamedTuple):
     shared: tensor
     by_row: Any
     stride: tensor
+    factor: tensor  # on `by_row`
 
 
 @triton.jit
@@ -41,6 +42,8 @@ def _upstream(upstream: Upstream, rows: Rows, C: tl.constexpr) -> tensor:
     if upstream.by_row is not None:
         pointer = row_at(upstream.by_row, rows, upstream.stride)
         g = widen(tl.load(pointer, rows.inside, other=0.0), C.acc)
+        if C.plain is not None:
+            g *= upstream.factor
     return for_live(rows, g)
 
 
@@ -142,6 +145,7 @@ def _strip(
 ) -> None:
     """Walk down one strip of columns, through every `groups`-th block of rows."""
     NET: tl.constexpr = C.net
+    PLAIN: tl.constexpr = C.plain
     width = call.logits + C.fixed
     strips = (width + (C.tiles.columns - 1)) // C.tiles.columns
     group = program // strips
@@ -163,12 +167,18 @@ def _strip(
             logits, c = tl.where(rows.live[:, None], logits, -INF), load_coefficients(call, rows, C)
         tile = form_tile(call, logits, c, columns, C)
         mass = read_mass(call, rows, tile, C) if C.dense else g
+        if C.plain is not None:
+            plain_fields = recall(state + C.record.plain, rows, PLAIN).fields
+            plain, plain_g = plain_tile(call, tile, C), g * (call.share / (1 - call.share))
         if d_target is not None:
+            by_class = g[:, None] * CLASS_LOSS(call, fields, tile, mass, C)
+            if C.plain is not None:
+                by_class += plain_g[:, None] * CLASS_LOSS(call, plain_fields, plain, mass, PLAIN)
             column = columns.index[None, :]
             factor = (1 - call.smoothing) * class_weights(call, columns.index, C)
             store_rounded(
                 row_at(d_target, rows, width)[:, None] + column,
-                g[:, None] * factor * CLASS_LOSS(call, fields, tile, mass, C),
+                factor * by_class,
                 rows.inside[:, None] & (column < width),
             )
 
@@ -182,6 +192,9 @@ def _strip(
             direct = columns.alpha * dz if NET.learn_scale else dz
             dx = tl.where(tile.masked, dz, add_product(direct, du, back, C))
         if d_x is not None:
+            if C.plain is not None:
+                plain_dz = GRADIENT(call, rows, plain_fields, plain_g, plain, mass, PLAIN)
+                dx += tl.where(plain.open, plain_dz, 0.0)
             store_gradient(call, d_x, rows, g, tile, dx, start, C)
         if SHARES:
             X_DIGITS: tl.constexpr = min(C.digits.logits, C.digits.small)
@@ -216,6 +229,7 @@ def backward(
     z_loss: tl.float64,
     softcap: tl.float64,
     eps: tl.float64,
+    share: tl.float64,
     expected: tl.float64,
     state: tl.int64,
     shares: tl.int64,
@@ -235,14 +249,17 @@ def backward(
     others has a strip of columns and one of `groups` sets of rows, so ∂A needs no atomics. They
     do nothing if `whole_rows` has written `d_x`, and `expected` the right upstream gradient.
     """
-    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, (smoothing, z_loss, softcap, eps), C))
+    numbers = smoothing, z_loss, softcap, eps, share
+    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, numbers, C))
     shared, done = tl.full((), 1, C.acc), False
     if grad is not None:
         given, divisor = widen(tl.load(grad), C.acc), tl.load(call.header)
         shared = given / divisor
         if C.net is None:
             done = (given == 1) & (divisor == tl.full((), expected, C.acc))
-    upstream = Upstream(shared, by_row, stride)
+        if C.plain is not None:  # from here on, g is the net's part
+            shared *= 1 - call.share
+    upstream = Upstream(shared, by_row, stride, 1 - call.share)
     records = state_at(call, scratch, state)
     out = Subtotals(scratch + shares, scratch + traces, scratch + sums)
     program = tl.program_id(0)
@@ -291,7 +308,7 @@ def parameters(
     Program 0 has the net's scalars and the link. The others share the net's rows.
     """
     ops = Tensors(None, None, None, rows, scalars, link, None, None, saved)
-    call = Call(ops, sizes, *unpack(saved, sizes, summers, (0.0, 0.0, 0.0, 0.0), C))
+    call = Call(ops, sizes, *unpack(saved, sizes, summers, (0.0, 0.0, 0.0, 0.0, 0.0), C))
     partial = Subtotals(scratch + shares, scratch + traces, scratch + sums)
     program = tl.program_id(0)
     if program == 0:

@@ -56,6 +56,7 @@ class Call(NamedTuple):
     z_loss: tensor
     softcap: tensor
     eps: tensor  # entmax's α − 1
+    share: tensor  # of the plain loss
 
 
 class Rows(NamedTuple):

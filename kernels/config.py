@@ -142,6 +142,7 @@ class RecordLayout(NamedTuple):
     term_lanes: int
     terms: int  # where the vectors start
     units: int
+    plain: int  # where the state of the plain loss starts, if there is one
     size: int
     # A summing program's result is the net's two matrices and four vectors, then the link's two.
     link_sums: int
@@ -149,13 +150,13 @@ class RecordLayout(NamedTuple):
 
 
 @cache
-def describe_record(terms: int, net: Net | None, named: Named | None) -> RecordLayout:
+def describe_record(terms: int, net: Net | None, named: Named | None, plain: bool) -> RecordLayout:
     lanes, factor = (net.lanes, net.factor) if net else (0, 0)
     term_lanes = power_of_two(terms, 2) if terms else 0
     units, link_sums = FIELDS + 2 * term_lanes, 2 * lanes * lanes + 4 * lanes
     size, sums = units + 2 * lanes + factor, link_sums + 2 * term_lanes
     size += 2 * named.lanes + 4 if named else 0
-    return RecordLayout(term_lanes, FIELDS, units, size, link_sums, sums)
+    return RecordLayout(term_lanes, FIELDS, units, size, size + units * plain, link_sums, sums)
 
 
 class Digits(NamedTuple):
@@ -263,6 +264,7 @@ class Config(NamedTuple):
     net: Any  # a Net or None. Triton 3.6 passes it on only through a `tl.constexpr` variable.
     capped: bool
     # The launches that come before the loss leave the rest as they are, and so serve every loss.
+    plain: Any = None  # under a plain share, the Config of that loss, which has no net
     named: Any = None  # a Named or None, likewise
     overwrite: bool = False  # whether the logits' gradient goes in their place
     whole: bool = False  # whether a row is one tile, which stays in registers

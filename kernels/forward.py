@@ -3,6 +3,9 @@
 Here and in the other kernels, an argument typed `tl.int64` is where a buffer starts in `scratch`.
 """
 
+# Tuples grow in unrolled loops here, since Triton has no lists.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 from triton.language import tensor
@@ -12,6 +15,7 @@ from .net.small import small_backward, store_adjoints
 from .numerics import store_rounded
 from .records import (
     Closed,
+    Part,
     Record,
     for_live,
     read_part,
@@ -43,12 +47,14 @@ def sweep(
     z_loss: tl.float64,
     softcap: tl.float64,
     eps: tl.float64,
+    share: tl.float64,
     earlier: tl.int64,
     partials: tl.int64,
     splits: tl.int32,
     slot: tl.int32,
     round: tl.int32,
     SWEEP: tl.constexpr,
+    FIELDS: tl.constexpr,
     SIZE: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
@@ -57,12 +63,20 @@ def sweep(
     A program has one block of rows and one class split. This shard's splits go to `partials` from
     `slot` on. `earlier` is the state that the stage or the round before left, if there was one.
     """
-    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, (smoothing, z_loss, softcap, eps), C))
+    numbers = smoothing, z_loss, softcap, eps, share
+    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, numbers, C))
     split = tl.program_id(0) % splits
     rows = read_rows(call, tl.program_id(0) // splits, C.tiles.rows, C)
     first, last = split_bounds(call, split, splits, C)
     own = Span(first, last, split == 0, splits == 1, round == 0, hold(call, rows, C))
-    part = SWEEP(call, rows, own, recall(state_at(call, scratch, earlier), rows, C), C)
+    before = state_at(call, scratch, earlier)
+    found = SWEEP(call, rows, own, recall(before, rows, C), C)
+    PLAIN: tl.constexpr = C.plain
+    if C.plain is not None and len(found.fields) == FIELDS:  # unless its one loop did both
+        plain = SWEEP(call, rows, own, recall(before + C.record.plain, rows, PLAIN), PLAIN)
+        part = Part(found.fields + plain.fields, found.vectors)
+    else:
+        part = found
     out = scratch + partials + (slot + split).to(tl.int64) * n * SIZE
     store_part(Record(record_at(out, rows, SIZE), rows.inside), part)
 
@@ -79,14 +93,33 @@ def _close(
     FIELDS: tl.constexpr,
     VECTORS: tl.constexpr,
     SIZE: tl.constexpr,
+    LAST: tl.constexpr,
     C: tl.constexpr,
-) -> Closed:
+) -> tuple[Closed, Closed]:
+    """The rows' state, with the whole loss and link gradient; and that of any plain loss."""
+    PLAIN: tl.constexpr = C.plain
+    ALL: tl.constexpr = FIELDS if C.plain is None else 2 * FIELDS
     pointer, stride = record_at(partials, rows, SIZE), call.n.to(tl.int64) * SIZE
-    merged = read_part(Record(pointer, rows.inside), FIELDS, VECTORS, C)
+    merged = read_part(Record(pointer, rows.inside), 0, FIELDS, ALL, VECTORS, C)
+    if C.plain is not None:
+        plain = read_part(Record(pointer, rows.inside), FIELDS, FIELDS, ALL, 0, C)
     for index in span(1, parts, loop_unroll_factor=4):
-        part = read_part(Record(pointer + index * stride, rows.inside), FIELDS, VECTORS, C)
-        merged = MERGE(call, merged, part, C)
-    return CLOSE(call, rows, merged, recall(earlier, rows, C), C)
+        record = Record(pointer + index * stride, rows.inside)
+        merged = MERGE(call, merged, read_part(record, 0, FIELDS, ALL, VECTORS, C), C)
+        if C.plain is not None:
+            plain = MERGE(call, plain, read_part(record, FIELDS, FIELDS, ALL, 0, C), PLAIN)
+    closed = CLOSE(call, rows, merged, recall(earlier, rows, C), C)
+    other = closed
+    if C.plain is not None:
+        other = CLOSE(call, rows, plain, recall(earlier + C.record.plain, rows, PLAIN), PLAIN)
+        terms = closed.terms
+        if LAST:  # the backward pass multiplies them by 1 − share, as it does dc
+            terms = ()
+            for k in tl.static_range(len(closed.terms)):
+                terms += (closed.terms[k] + call.share / (1 - call.share) * other.terms[k],)
+        loss = (1 - call.share) * closed.loss + call.share * other.loss
+        closed = Closed(loss, closed.fields, terms, closed.dc)
+    return closed, other
 
 
 @triton.jit(do_not_specialize=["n", "parts", "blocks", "mean"])
@@ -101,6 +134,7 @@ def finish(
     z_loss: tl.float64,
     softcap: tl.float64,
     eps: tl.float64,
+    share: tl.float64,
     earlier: tl.int64,
     partials: tl.int64,
     state: tl.int64,
@@ -122,15 +156,29 @@ def finish(
     subtotal. One further program can write the `total`. It may not read the subtotals of its own
     launch, and works the losses out again.
     """
-    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, (smoothing, z_loss, softcap, eps), C))
+    numbers = smoothing, z_loss, softcap, eps, share
+    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, numbers, C))
     program, before = tl.program_id(0), state_at(call, scratch, earlier)
     if program < blocks:
         rows = read_rows(call, program, C.tiles.small_rows, C)
-        closed = _close(
-            call, rows, before, scratch + partials, parts, MERGE, CLOSE, FIELDS, VECTORS, SIZE, C
+        closed, plain = _close(
+            call,
+            rows,
+            before,
+            scratch + partials,
+            parts,
+            MERGE,
+            CLOSE,
+            FIELDS,
+            VECTORS,
+            SIZE,
+            LAST,
+            C,
         )
         record = state_of(state_at(call, scratch, state), rows, C)
         store_state(record, rows, closed, C)
+        if C.plain is not None:
+            store_state(Record(record.pointer + C.record.plain, record.inside), rows, plain, C)
         if LAST:
             store_losses(losses, scratch + subtotals, rows, for_live(rows, closed.loss))
             if C.net is not None and C.differentiable:
@@ -143,8 +191,19 @@ def finish(
         weight = loss
         for block in span(0, (n - 1) // _FOLDED_ROWS + 1):
             again = read_rows(call, block, _FOLDED_ROWS, C)
-            found = _close(
-                call, again, before, scratch + partials, parts, MERGE, CLOSE, FIELDS, 0, SIZE, C
+            found, _plain = _close(
+                call,
+                again,
+                before,
+                scratch + partials,
+                parts,
+                MERGE,
+                CLOSE,
+                FIELDS,
+                0,
+                SIZE,
+                LAST,
+                C,
             )
             loss += for_live(again, found.loss)
             weight += again.weight
@@ -171,11 +230,13 @@ def emit(
     z_loss: tl.float64,
     softcap: tl.float64,
     eps: tl.float64,
+    share: tl.float64,
     VALUE: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """Reads the logits and writes a map's result, or probabilities. A program has one tile."""
-    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, (smoothing, z_loss, softcap, eps), C))
+    numbers = smoothing, z_loss, softcap, eps, share
+    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, numbers, C))
     width = call.logits + C.fixed
     strips = (width + (C.tiles.columns - 1)) // C.tiles.columns
     rows = read_rows(call, tl.program_id(0) // strips, C.tiles.rows, C)

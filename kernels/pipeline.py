@@ -60,10 +60,19 @@ class Pipeline(Schedule):
         """An empty batch has one block too, which writes what does not depend on the rows."""
         return max(1, ceil_div(self.n, size))
 
+    def _with_plain(self, config: Config) -> Config:
+        if config.record.plain == config.record.size:
+            return config
+        return config._replace(
+            plain=config._replace(
+                net=None, differentiable=config.differentiable and config.terms > 0
+            )
+        )
+
     def _add_tiled(
         self, kernel: Any, programs: int, tensors: str, *rest: Any, **changes: Any
     ) -> None:
-        config = self.config._replace(**changes)
+        config = self._with_plain(self.config._replace(**changes))
         warps, stages, rest = (
             config.tiles.warps,
             config.tiles.stages,
@@ -127,14 +136,15 @@ class Pipeline(Schedule):
     def _add_sweep(self, stage: Stage, earlier: int, splits: int, round: int) -> tuple[int, ...]:
         """Returns where the partial records start, how many a row has, and their size."""
         shard, over = self.shard, self.config.net or self.config.named
-        size = ceil_div(stage.fields, 4) * 4 + stage.vectors * (over.lanes if over else 0)
+        views = 1 if self.config.record.plain == self.config.record.size else 2
+        size = ceil_div(views * stage.fields, 4) * 4 + stage.vectors * (over.lanes if over else 0)
         parts, slot = (splits * shard.world, splits * shard.rank) if shard else (splits, 0)
         partials = self.reserve(entries := parts * self.n * size)
         # Adding up buffers that are zero outside each rank's own slots gathers them.
         if shard is not None:
             self.steps.append(lambda b: b.scratch.narrow(0, partials, entries).zero_())
         programs = ceil_div(self.n, self.config.tiles.rows) * splits
-        rest = earlier, partials, splits, slot, round, stage.sweep, size
+        rest = earlier, partials, splits, slot, round, stage.sweep, stage.fields, size
         self._add_tiled(forward.sweep, programs, "ops scratch", *rest)
         if shard is not None:
             exchange = shard.all_reduce
@@ -169,7 +179,7 @@ class Pipeline(Schedule):
                 "ops scratch " + outputs,
                 *(*self.scalars, source, partials, state, subtotals, parts, blocks),
                 *(int(how == "mean"), stage.merge, stage.close, stage.fields, stage.vectors),
-                *(size, last, self.config),
+                *(size, last, self._with_plain(self.config)),
             )
             if is_loss and not (by_row or folds):
                 self._add_total(subtotals, blocks)

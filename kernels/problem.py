@@ -28,7 +28,7 @@ from .config import (
 class Problem(NamedTuple):
     n: int
     sizes: Sizes
-    numbers: tuple[float, ...]  # label smoothing, z-loss, softcap, entmax's α − 1
+    numbers: tuple[float, ...]  # label smoothing, z-loss, softcap, entmax's α − 1, the plain share
     config: Config
     loss: losses.RowLoss
     options: Options
@@ -59,10 +59,15 @@ def _describe(ops: Operands, options: Options) -> tuple[int, Net | None, Named |
     return 0 if link is None else int(link.shape[1]) + options.pinned, net, named
 
 
+def _has_plain_loss(operation: str, ops: Operands, options: Options) -> bool:
+    return operation == "loss" and ops.rows is not None and options.plain_share > 0
+
+
 def saved_size(operation: str, ops: Operands, options: Options) -> int:
     """`call.unpack` finds the parts."""
     terms, net, named = _describe(ops, options)
-    size, by_row = HEADER, 0 if operation == "net" else describe_record(terms, net, named).size
+    record = describe_record(terms, net, named, _has_plain_loss(operation, ops, options))
+    size, by_row = HEADER, 0 if operation == "net" else record.size
     by_row += named.evidence if named else 0
     if net is not None:
         size += net.table.size + (ops.input.shape[1] // net.pad + 1) * net.pad * (net.factor + 1)
@@ -107,12 +112,13 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
     demands = demands._replace(
         hopper=runtime.is_hopper(x.device), named=named.lanes if named else 0
     )
+    plain = _has_plain_loss(operation, ops, options)
     constants = Config(
         acc=tl.float64 if size == 8 else tl.float32,
         digits=digits,
         align=align,
         tiles=choose_tiles(n, logits + fixed, demands),
-        record=describe_record(terms, net, named),
+        record=describe_record(terms, net, named, plain),
         net=net,
         capped=softcap > 0,
         named=named,
@@ -136,7 +142,7 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
         classes=class_count(logits, options),
         ignore_index=int(options.ignore_index),
     )
-    numbers = smoothing, z_loss, softcap, float(options.alpha - 1)
+    numbers = smoothing, z_loss, softcap, float(options.alpha - 1), float(options.plain_share)
     own_tiles = choose_tiles(n, logits, demands._replace(lanes=lanes or config.CHUNK, light=True))
     strip_tiles = choose_tiles(n, logits + fixed, demands._replace(strips=True))
     return Problem(n, sizes, numbers, constants, loss, options, x.device, own_tiles, strip_tiles)

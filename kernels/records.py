@@ -83,12 +83,20 @@ def store_part(record: Record, part: Part) -> None:
 
 
 @triton.jit
-def read_part(record: Record, FIELDS: tl.constexpr, VECTORS: tl.constexpr, C: tl.constexpr) -> Part:
+def read_part(
+    record: Record,
+    START: tl.constexpr,
+    FIELDS: tl.constexpr,
+    ALL: tl.constexpr,
+    VECTORS: tl.constexpr,
+    C: tl.constexpr,
+) -> Part:
+    """So many `FIELDS` of `ALL` that the record has, and the vectors that follow those."""
     vectors = ()
     OVER: tl.constexpr = C.named if C.net is None else C.net
     for k in tl.static_range(VECTORS):
-        vectors += (vector(record, (FIELDS + 3) // 4 * 4 + k * OVER.lanes, OVER.lanes),)
-    return Part(fields_at(record, 0, FIELDS), vectors)
+        vectors += (vector(record, (ALL + 3) // 4 * 4 + k * OVER.lanes, OVER.lanes),)
+    return Part(fields_at(record, START, FIELDS), vectors)
 
 
 @triton.jit

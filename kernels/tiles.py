@@ -122,6 +122,13 @@ def form_tile(call: Call, logits: tensor, c: "Any", columns: Columns, C: tl.cons
 
 
 @triton.jit
+def plain_tile(call: Call, tile: Tile, C: tl.constexpr) -> Tile:
+    """A net's tile as the plain loss sees it."""
+    z = tl.where((tile.columns.index < call.logits + C.fixed)[None, :], tile.x, -INF)
+    return Tile(tile.columns, tile.x, tile.masked, z, z != -INF)
+
+
+@triton.jit
 def hold(call: Call, rows: Rows, C: tl.constexpr) -> "Any":
     """What a `Span` keeps in registers."""
     if C.net is not None:

@@ -26,6 +26,7 @@ def whole_rows(
     z_loss: tl.float64,
     softcap: tl.float64,
     eps: tl.float64,
+    share: tl.float64,
     expected: tl.float64,
     FIRST_SWEEP: tl.constexpr,
     FIRST_CLOSE: tl.constexpr,
@@ -40,7 +41,8 @@ def whole_rows(
     It writes their state, and their `losses` or a subtotal. `out` takes a map's `VALUE`, or the
     logits' gradient for the upstream gradient `grad`, or else 1, and a mean's `expected` divisor.
     """
-    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, (smoothing, z_loss, softcap, eps), C))
+    numbers = smoothing, z_loss, softcap, eps, share
+    call = Call(ops, sizes, *unpack(ops.saved, sizes, n, numbers, C))
     rows = read_rows(call, tl.program_id(0), C.tiles.rows, C)
     zero, held = tl.full((), 0, tl.int32), hold(call, rows, C)
     own = Span(zero, zero + C.tiles.columns, zero == 0, zero == 0, zero == 0, held)

@@ -39,6 +39,7 @@ MAX_ROWS = 2**31 - 1
 MAX_SLOTS = 64  # classes that one label may come from
 PEAKS = 2  # of a probability target's classes, which the noisy-label loss takes for labels
 MIN_XI = -4
+PLAIN_SHARE = 0.5  # chosen on validation rows: see docs/experiments.md
 
 # A logit this low is a mask. It takes in the usual −1e4, which bfloat16 rounds to −9,984.
 MASKED = -9000.0
@@ -91,6 +92,7 @@ class Options(NamedTuple):
         alpha: entmax's exponent.
         xi: the GEV loss's shape.
         learn_scale: false makes each block's a 1, whatever `scalars` holds.
+        plain_share: as in `LegendreTronLoss`. Without a net it has no effect.
         out_dtype: the result's dtype. None is the input's.
         shard: set by `legendretron_fast.distributed`.
         logits_dtype, chunk_rows, k, overwrite: set by `LinearLoss`.
@@ -119,6 +121,7 @@ class Options(NamedTuple):
     chunk_rows: int | None = None
     k: int = 1  # classes that the head's `topk` gives
     overwrite: bool = False  # whether the logits' gradient is written over them
+    plain_share: float = PLAIN_SHARE
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

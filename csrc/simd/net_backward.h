@@ -51,13 +51,13 @@ class NetBackward {
         partial_(learns_ ? batch.groups * blocks_ * block_size_ : 0, Fill::kNothing),
         totals_(batch.tasks() * totals_size_) {}
 
-  // `pull` holds dc, and is overwritten.
-  template <class Upstream>
-  void run(Real* pull, const Upstream& upstream) {
+  // `pull` holds dc, and is overwritten. complete(tiles) may add to dx, which is then in z.
+  template <class Upstream, class Complete>
+  void run(Real* pull, const Upstream& upstream, const Complete& complete) {
     reverse_small_net(pull);
     const EffectiveArrays<double> d(effective_, shape_.units);
     net_.gram_gradient(d, gram_rows_, symmetric_);
-    batch_.each_task([&](const Task& task) { sweep(task, pull, upstream); });
+    batch_.each_task([&](const Task& task) { sweep(task, pull, upstream, complete); });
     if (!learns_) return;
     Real* totals = totals_;
     for (int task = 1; task < batch_.tasks(); ++task) {
@@ -94,8 +94,8 @@ class NetBackward {
     }
   }
 
-  template <class Upstream>
-  void sweep(const Task& task, const Real* du, const Upstream& upstream) {
+  template <class Upstream, class Complete>
+  void sweep(const Task& task, const Real* du, const Upstream& upstream, const Complete& complete) {
     Tiles t(batch_, saved_, task, 1 + 2 * learns_ + bool(call_.d_input), call_.d_input);
     double d_alpha = 0;
     const auto on_block = [&] {
@@ -107,7 +107,7 @@ class NetBackward {
       for (int r = t.rows; r < kTileRows; ++r) zero(t.z + r * kPitch, t.padded);
       const Real* du_tile = t.factors(1, du);
       if (learns_) d_alpha += add_tile(t, partial(task.group, t.col));
-      if (call_.d_input) write_tile(t, du_tile);
+      if (call_.d_input) write_tile(t, du_tile, complete);
     });
     if (learns_) add_totals(task, d_alpha);
   }
@@ -126,12 +126,14 @@ class NetBackward {
   }
 
   // dx = α dz + Wᵀ du, formed in place of dz.
-  void write_tile(Tiles& t, const Real* du) const {
+  template <class Complete>
+  void write_tile(Tiles& t, const Real* du, const Complete& complete) const {
     combine({du, units_, 1, shape_.units}, t.whole_rows(), t.w, t.padded, t.ahead,
             [dz = t.z, alpha = net_.alpha](Index r, Index i, Vec sum) {
               store(dz + r * kPitch + i, alpha * load(dz + r * kPitch + i) + sum);
             });
     t.put_masked_back();
+    complete(t);
     for (int r = 0; r < t.rows; ++r) {
       store_gradient(batch_, t.row + r, t.col, t.n, t.x + r * kPitch, t.z + r * kPitch, 0);
     }

@@ -37,7 +37,7 @@ class NetOnePass : WholeNet {
       for (int r = rows; r < kRows; ++r) zero(z_ + r * pitch, padded);
       project(z_, du_);
       effective_.backward(small, u_, rows, du_, true);
-      backward();
+      backward(losses);
     }
     finish(effective_.totals(), d_scalars);
   }
@@ -46,7 +46,7 @@ class NetOnePass : WholeNet {
   // Returns the row's loss, and turns z into dz.
   Real squash(int r, Real* z) {
     complete(r, z);
-    const Real loss = loss_.with_gradient(row + r, z);
+    const Real loss = loss_.with_gradient(row + r, z, share_of(call_, 0));
     fill_padding(z, cols, 0);
     if (masked[r]) set_masks_aside(unclean(r), padded, z, aside_ + r * pitch);
     return loss;
@@ -54,7 +54,7 @@ class NetOnePass : WholeNet {
 
   // dW += cᵀ dz + duᵀ x, db += Σ dz and dx = α dz + Wᵀ du, on few enough classes at a time that
   // dz is read from the first-level cache.
-  void backward() {
+  void backward(Real* losses) {
     constexpr Index kRun = 192;
     for (Index col = 0; col < padded; col += kRun) {
       const Index n = least(kRun, padded - col);
@@ -71,8 +71,19 @@ class NetOnePass : WholeNet {
     }
     for (int r = 0; r < rows; ++r) {
       if (masked[r]) put_masks_back(unclean(r), padded, aside_ + r * pitch, z_ + r * pitch);
+      if (call_.plain_share != 0) losses[row + r] += add_plain_loss(r);
       store_gradient(batch_, row + r, 0, cols, x_ + r * pitch, z_ + r * pitch, 0);
     }
+  }
+
+  // Returns the share of the loss that is on row r's own logits, and adds its gradient to dx.
+  Real add_plain_loss(int r) {
+    Real *const dz = aside_ + r * pitch, *const x = x_ + r * pitch;
+    copy(x, padded, dz);
+    complete(r, dz);
+    const Real loss = loss_.with_gradient(row + r, dz, share_of(call_, 1));
+    add_unless_masked(masked[r] ? unclean(r) : x, dz, padded, z_ + r * pitch);
+    return loss;
   }
 
   // Turns the sums into the gradient of the raw rows, and writes that of the scalars.

@@ -23,17 +23,18 @@ class WholeRowLoss {
         fields_(width_, Fill::kNothing),
         room_(loss.room_spans * round_up(classes_, kLanes), Fill::kNothing) {}
 
-  // Returns a live row's loss. z is padded with −inf.
-  Real with_gradient(Index row, Real* z) {
+  // Returns `share` times a live row's loss. z is padded with −inf.
+  Real with_gradient(Index row, Real* z, Real share = 1) {
+    const Real scale = share * scale_;
     const Span span = targets_.span(row, 0, classes_, z, nullptr);
     zero(fields_, width_);
     RowState& state = *reinterpret_cast<RowState*>(&fields_[0]);
     state = {kLowest, z[span.label], targets_.label_weight(row)};
     named_.gather(span, state);
-    const Real loss = loss_.with_gradient(state, span, scale_, room_);
-    named_.add_gradient(state, span, scale_, z);
-    if (has_link_) static_cast<const Canonical&>(loss_).add_link_gradient(state, scale_, d_link);
-    return loss;
+    const Real loss = loss_.with_gradient(state, span, scale, room_);
+    named_.add_gradient(state, span, scale, z);
+    if (has_link_) static_cast<const Canonical&>(loss_).add_link_gradient(state, scale, d_link);
+    return share * loss;
   }
 
   double d_link[2 * kMaxTerms] = {};

@@ -2,6 +2,9 @@
 //
 // Each pass runs on the batch's grid. Where the classes are split among threads or shards, every
 // part keeps a state of its own, and the parts are merged in a fixed order.
+//
+// Under a plain share the same passes show the loss two views of a row, each with its own state:
+// z, and then the logits before the net.
 #pragma once
 
 #include "simd/named.h"
@@ -13,10 +16,11 @@ namespace lf::LF_TARGET {
 
 class Pipeline {
  public:
-  // `net` is null, or has its c in `saved`. States live in `states`, [live][layout.state].
+  // `net` is null, or has its c in `saved`. States live in `states`, [live][views][layout.state].
   Pipeline(const Batch& batch, const Saved& saved, const Effective* net, const RowLoss& loss,
            const Targets& targets, Real* states)
-      : batch_(batch),
+      : views(saved.layout.views),
+        batch_(batch),
         call_(batch.call),
         saved_(saved),
         net_(net),
@@ -24,7 +28,7 @@ class Pipeline {
         targets_(targets),
         named_(call_),
         states_(states),
-        width_(saved.layout.state),
+        width_(views * saved.layout.state),
         units_(saved.layout.units),
         has_fixed_class_(call_.plus && call_.shard.rank == call_.shard.world - 1),
         // Softmax's dz is one multiple of exp(z − top), less the label. So the scan can find W · dz
@@ -33,54 +37,63 @@ class Pipeline {
         parts_(call_.grad ? 0 : batch.splits * batch.live * width_, Fill::kNothing),
         attention_(attends_ && !call_.grad ? batch.splits * batch.live * units_ : 0) {}
 
-  RowState& state(Index row) const { return at(states_, row); }
+  RowState& state(Index row, int view = 0) const { return at(states_, row, view); }
 
   void scan() {
     batch_.each_task([&](const Task& task) {
       Real* const part = parts_ + task.split * batch_.live * width_;
       zero(part + task.rows.begin * width_, (task.rows.end - task.rows.begin) * width_);
-      for (Index row = task.rows.begin; row < task.rows.end; ++row) at(part, row).top = kLowest;
+      for (Index row = task.rows.begin; row < task.rows.end; ++row) {
+        for (int view = 0; view < views; ++view) at(part, row, view).top = kLowest;
+      }
       if (attends_) return scan_and_attend(task, part);
-      each_span(task, [&](Index row, Index, Index, const Span& span, Real*) {
-        scan_span(at(part, row), span);
+      each_span(task, [&](Index row, int view, Index, const Span& span, Real*) {
+        scan_span(at(part, row, view), span);
       });
     });
     batch_.each_row(20 * batch_.splits, [&](Index row) {
       copy(parts_ + row * width_, width_, states_ + row * width_);
       for (int split = 1; split < batch_.splits; ++split) {
-        merge(state(row), at(parts_, split * batch_.live + row));
+        merge(row, parts_ + split * batch_.live * width_);
       }
-      with_fixed_class(row, [&](const Span& span) { scan_span(state(row), span); });
+      with_fixed_class(row, [&](int view, const Span& span) { scan_span(state(row, view), span); });
     });
     if (call_.shard.all_reduce) merge_shards();
-    batch_.each_row(call_.link ? 150 : 1, [&](Index row) { loss_.solve(state(row)); });
+    batch_.each_row(call_.link ? 150 : 1, [&](Index row) {
+      for (int view = 0; view < views; ++view) loss_.solve(state(row, view));
+    });
   }
 
   // Writes each live row's loss.
   void finish(Real* losses) {
     const Index count = targets_.spread ? loss_.rescan_sums : 0;
-    const Buffer<Real> sums(batch_.splits * batch_.live * count);
+    const Buffer<Real> sums(batch_.splits * batch_.live * views * count);
     if (count > 0) {
       batch_.each_task([&](const Task& task) {
-        each_span(task, [&](Index row, Index, Index, const Span& span, Real*) {
-          loss_.rescan(state(row), span, sums + (task.split * batch_.live + row) * count);
+        each_span(task, [&](Index row, int view, Index, const Span& span, Real*) {
+          const Index place = (task.split * batch_.live + row) * views + view;
+          loss_.rescan(state(row, view), span, sums + place * count);
         });
       });
-      batch_.add_up(sums, count);
+      batch_.add_up(sums, views * count);
     }
     batch_.each_row(call_.link || call_.named ? 60 : 30, [&](Index row) {
-      if (!targets_.spread) state(row).mass = targets_.label_weight(row);
-      const Real* const own = count > 0 ? sums + row * count : nullptr;
-      losses[row] = loss_.finish(state(row), own, batch_.source(row));
+      losses[row] = 0;
+      for (int view = 0; view < views; ++view) {
+        if (!targets_.spread) state(row, view).mass = targets_.label_weight(row);
+        const Real* const own = count > 0 ? sums + (row * views + view) * count : nullptr;
+        const Real loss = loss_.finish(state(row, view), own, batch_.source(row));
+        losses[row] += share_of(call_, view) * loss;
+      }
       if (attends_) finish_pull(row);
     });
   }
 
   void write_squash() const {
     batch_.each_task([&](const Task& task) {
-      each_span(task, [&](Index row, Index col, Index n, const Span& span, Real* out) {
+      each_span(task, [&](Index row, int, Index col, const Span& span, Real* out) {
         loss_.squash(state(row), span, out);
-        store_span(call_.result, row, col, n, out, n);
+        store_span(call_.result, row, col, span.size, out, span.size);
       });
     });
   }
@@ -92,22 +105,24 @@ class Pipeline {
       if (call_.d_input || call_.d_rows || call_.d_scalars) backward_through_net();
     } else if (call_.d_input) {
       batch_.each_task([&](const Task& task) {
-        each_span(task, [&](Index row, Index col, Index n, const Span& span, Real* out) {
+        each_span(task, [&](Index row, int, Index col, const Span& span, Real* out) {
           const Real scale = targets_.scale(row);
           loss_.gradient(state(row), span, scale, out);
           named_.add_gradient(state(row), span, scale, out);
-          store_gradient(batch_, row, col, n, span.z, out, n);
+          store_gradient(batch_, row, col, span.size, span.z, out, span.size);
         });
       });
     }
   }
 
+  const int views;
+
  private:
-  RowState& at(Real* states, Index row) const {
-    return *reinterpret_cast<RowState*>(states + row * width_);
+  RowState& at(Real* states, Index row, int view = 0) const {
+    return *reinterpret_cast<RowState*>(states + row * width_ + view * saved_.layout.state);
   }
 
-  // Calls body(row, col, n, span, room for a span) over the task's rectangle.
+  // Calls body(row, view, col, span, room for a span) over the task's rectangle.
   template <class Body>
   void each_span(const Task& task, const Body& body) const {
     const Index cols = task.cols.end - task.cols.begin;
@@ -121,14 +136,17 @@ class Pipeline {
           net_, [] {},
           [&] {
             t.expand(*net_);
-            for (int r = 0; r < t.rows; ++r) body(t.row + r, t.col, t.n, span_of(t, r, mass), out);
+            for (int r = 0; r < t.rows; ++r) {
+              body(t.row + r, 0, t.col, span_of(t, r, mass), out);
+              if (views > 1) body(t.row + r, 1, t.col, plain_span(t, r, z, mass), out);
+            }
           });
     }
     for (Index row = task.rows.begin; row < task.rows.end; ++row) {
       for (Index col = task.cols.begin; col < task.cols.end; col += most) {
         const Index n = least(most, task.cols.end - col);
         load_logits(batch_, row, col, n, -kInf, z, kLongSpan);
-        body(row, col, n, targets_.span(row, col, n, z, mass), out);
+        body(row, 0, col, targets_.span(row, col, n, z, mass), out);
       }
     }
   }
@@ -137,13 +155,19 @@ class Pipeline {
     return targets_.span(t.row + r, t.col, t.n, t.z + r * kPitch, mass);
   }
 
-  // Calls body(span) for the last class of softmax+, whose z is 0.
+  Span plain_span(const Tiles& t, int r, Real* x, Real* mass) const {
+    return targets_.span(t.row + r, t.col, t.n, t.plain(r, x), mass);
+  }
+
+  // Calls body(view, span) for the last class of softmax+, whose z is 0.
   template <class Body>
   void with_fixed_class(Index row, const Body& body) const {
     if (!has_fixed_class_) return;
     Real z[kLanes], mass[kLanes];
-    store(z, keep_first(Vec{}, 1, -kInf));
-    body(targets_.span(row, call_.input.cols, 1, z, mass));
+    for (int view = 0; view < views; ++view) {
+      store(z, keep_first(Vec{}, 1, -kInf));
+      body(view, targets_.span(row, call_.input.cols, 1, z, mass));
+    }
   }
 
   void scan_span(RowState& part, const Span& span) const {
@@ -152,10 +176,14 @@ class Pipeline {
     loss_.scan(part, span);
   }
 
-  void merge(RowState& state, const RowState& part) const {
-    state.own += part.own;
-    named_.merge(state, part);
-    loss_.merge(state, part);
+  void merge(Index row, Real* parts) const {
+    for (int view = 0; view < views; ++view) {
+      RowState& own = state(row, view);
+      const RowState& part = at(parts, row, view);
+      own.own += part.own;
+      named_.merge(own, part);
+      loss_.merge(own, part);
+    }
   }
 
   // A sum in which each rank fills only its own slot gathers the states.
@@ -166,9 +194,7 @@ class Pipeline {
     batch_.all_reduce(all, call_.shard.world * size);
     copy(all, size, states_);
     batch_.each_row(20 * call_.shard.world, [&](Index row) {
-      for (int rank = 1; rank < call_.shard.world; ++rank) {
-        merge(state(row), at(all, rank * batch_.live + row));
-      }
+      for (int rank = 1; rank < call_.shard.world; ++rank) merge(row, all + rank * size);
     });
   }
 
@@ -199,6 +225,10 @@ class Pipeline {
             Quad* sums = reinterpret_cast<Quad*>(attention + (t.row + r) * units_);
             for (Index i = 0; i < units_ / 4; ++i) sums[i] *= shrink;
           }
+          for (int r = 0; r < t.rows && views > 1; ++r) {
+            alignas(Vec) Real x[kBlock];
+            scan_span(at(part, t.row + r, 1), plain_span(t, r, x, nullptr));
+          }
           t.clear_masked();
           add_dots(t.z, t.rows, t.w, units_, t.padded, attention + t.row * units_, t.ahead);
         });
@@ -221,7 +251,7 @@ class Pipeline {
     const Buffer<Real> pull((attends_ ? 1 : batch_.splits) * batch_.live * units_,
                             attends_ ? Fill::kNothing : Fill::kZeros);
     batch_.each_row(5, [&](Index row) {
-      const Real scale = scales[row] = targets_.scale(row);
+      const Real scale = (scales[row] = targets_.scale(row)) * share_of(call_, 0);
       if (!attends_) return;
       for (Index i = row * units_; i < (row + 1) * units_; ++i) pull[i] = scale * saved_.pull[i];
     });
@@ -230,7 +260,7 @@ class Pipeline {
       t.expand(*net_);
       for (int r = 0; r < t.rows; ++r) {
         const Span span = span_of(t, r, mass);
-        loss_.gradient(state(t.row + r), span, scales[t.row + r], span.z);
+        loss_.gradient(state(t.row + r), span, scales[t.row + r] * share_of(call_, 0), span.z);
       }
     };
     // dz waits in the place of dx, where that holds it exactly, and is not formed twice.
@@ -241,23 +271,38 @@ class Pipeline {
     } else {
       find_pull(batch_, saved_, *net_, upstream, pull, keeps ? call_.d_input : Matrix{});
     }
-    NetBackward(batch_, saved_, *net_).run(pull, [&](Tiles& t) {
+    const auto recall = [&](Tiles& t) {
       if (!keeps) return upstream(t);
       for (int r = 0; r < t.rows; ++r) {
         load_span(call_.d_input, batch_.source(t.row + r), t.col, t.n, 0, t.z + r * kPitch);
       }
+    };
+    NetBackward(batch_, saved_, *net_).run(pull, recall, [&](Tiles& t) {
+      for (int r = 0; r < t.rows && views > 1; ++r) {
+        alignas(Vec) Real x[kBlock], mass[kBlock], dz[kBlock];
+        const Real scale = scales[t.row + r] * share_of(call_, 1);
+        loss_.gradient(state(t.row + r, 1), plain_span(t, r, x, mass), scale, dz);
+        add_unless_masked(x, dz, t.padded, t.z + r * kPitch);
+      }
     });
   }
 
+  // `out` keeps view 0's part until view 1 comes.
   void write_target_gradient() const {
-    const auto write = [&](Index row, Index col, Index n, const Span& span, Real* out) {
-      loss_.mass_gradient(state(row), span, out);
-      targets_.store_gradient(row, col, n, span, out);
+    const auto write = [&](Index row, int view, Index col, const Span& span, Real* out) {
+      Real plain[kBlock];
+      loss_.mass_gradient(state(row, view), span, view ? plain : out);
+      for (Index i = 0; i < span.padded && view; i += kLanes) {
+        store(out + i, share_of(call_, 0) * load(out + i) + share_of(call_, 1) * load(plain + i));
+      }
+      if (view == views - 1) targets_.store_gradient(row, col, span.size, span, out);
     };
     batch_.each_task([&](const Task& task) { each_span(task, write); });
     batch_.each_row(has_fixed_class_ ? 20 : 0, [&](Index row) {
-      Real out[kLanes];
-      with_fixed_class(row, [&](const Span& span) { write(row, call_.input.cols, 1, span, out); });
+      Real out[kBlock];
+      with_fixed_class(row, [&](int view, const Span& span) {
+        write(row, view, call_.input.cols, span, out);
+      });
     });
   }
 

@@ -13,6 +13,11 @@ namespace lf::LF_TARGET {
 // Whether the target's mass lies on more classes than a plain label's.
 inline bool is_spread(const Call& call) { return call.target || call.smoothing != 0; }
 
+// A loss's share in the objective: view 0 is of z, and view 1 of the logits before the net.
+inline Real share_of(const Call& call, int view) {
+  return view ? call.plain_share : 1 - call.plain_share;
+}
+
 // Without a net, spans are as long as fits the first-level cache beside their gradient.
 constexpr Index kLongSpan = 8192 / sizeof(Real);
 
@@ -29,6 +34,13 @@ struct Span {
     return at < std::uint64_t(size) ? Index(at) : -1;
   }
 };
+
+// dx += dz, but for the logits at −inf, which take no gradient in a loss that has a net.
+inline void add_unless_masked(const Real* x, const Real* dz, Index padded, Real* dx) {
+  for (Index i = 0; i < padded; i += kLanes) {
+    store(dx + i, load(dx + i) + (load(x + i) == -kInf ? Vec{} : load(dz + i)));
+  }
+}
 
 // The first fields of every loss's state.
 struct RowState {

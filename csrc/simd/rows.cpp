@@ -56,7 +56,10 @@ void backward(const Batch& batch, const Pipeline& pipeline, const RowLoss& loss,
   const auto& canonical = static_cast<const Canonical&>(loss);
   double sums[2 * kMaxTerms] = {};
   for (Index row = 0; row < batch.live; ++row) {
-    canonical.add_link_gradient(pipeline.state(row), targets.scale(row), sums);
+    for (int view = 0; view < pipeline.views; ++view) {
+      const Real scale = targets.scale(row) * share_of(batch.call, view);
+      canonical.add_link_gradient(pipeline.state(row, view), scale, sums);
+    }
   }
   for (Index i = 0; i < 2 * d_link.cols; ++i) reals(d_link)[i] = sums[i];
 }
@@ -119,7 +122,7 @@ void net_backward(const Batch& batch, const Saved& saved, const Effective& net) 
   };
   const Buffer<Real> pull(batch.splits * batch.live * saved.layout.units);
   find_pull(batch, saved, net, upstream, pull);
-  NetBackward(batch, saved, net).run(pull, upstream);
+  NetBackward(batch, saved, net).run(pull, upstream, [](Tiles&) {});
 }
 
 }  // namespace

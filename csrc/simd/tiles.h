@@ -14,7 +14,7 @@ struct Saved {
     means = reals(call.saved);
     gram = means + layout.units;
     state = means + layout.fixed();
-    u = state + rows * layout.state;
+    u = state + rows * layout.views * layout.state;
     c = u + rows * layout.units;
     pull = c + rows * layout.units;
   }
@@ -98,6 +98,13 @@ class Tiles {
         });
     each_masked([&](Index at) { pass_masks(unclean_ + at, padded, z + at); });
     for (int r = 0; r < rows; ++r) fill_padding(z + r * kPitch, n, -kInf);
+  }
+
+  // Row r's own logits, as `expand` would give them for a net that changes nothing.
+  Real* plain(int r, Real* out) const {
+    copy((masked_[r] ? unclean_ : x) + r * kPitch, padded, out);
+    fill_padding(out, n, -kInf);
+    return out;
   }
 
   bool is_mask(int r, Index i) const { return masked_[r] && unclean_[r * kPitch + i] <= kMasked; }

@@ -8,16 +8,28 @@ The top class has e = 1, which rounding to 16 bits leaves alone, so a confident 
     state   top, scale, level, the label's dz;  a class's loss is level + top − z
 """
 
+# Tuples grow here, since Triton has no lists.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 from triton.language import tensor
 
 from ..call import Call, Rows
-from ..numerics import INF, exp, fma
+from ..numerics import INF, exp, finite_below, fma
 from ..records import Closed, Fields, Part, no_maximum
 from ..runtime import span
 from ..targets import at_label, counted, read_mass, weigh
-from ..tiles import Span, Tile, add_pull, gap_to_label, label_score, read_tile
+from ..tiles import (
+    Span,
+    Tile,
+    add_pull,
+    gap_to_label,
+    label_logit,
+    label_score,
+    plain_tile,
+    read_tile,
+)
 
 
 @triton.jit
@@ -28,7 +40,9 @@ def sweep(call: Call, rows: Rows, own: Span, earlier: Closed, C: tl.constexpr) -
     masses = tl.full((C.tiles.rows, C.tiles.columns), 0, C.acc)
     scores = masses
     pull = tl.full((C.tiles.rows, C.net.lanes if PULLS else 1), 0, C.acc)
-    push = pull
+    push, plain_top, plain_total = pull, top, total
+    # With plain labels, one loop serves the plain loss too.
+    BOTH: tl.constexpr = C.plain is not None and not C.dense
     for start in span(own.first, own.last, C.tiles.columns, num_stages=C.tiles.stages):
         tile = read_tile(call, rows, own.held, start, C)
         higher = tl.maximum(top, tl.max(tile.z, 1))
@@ -43,11 +57,20 @@ def sweep(call: Call, rows: Rows, own: Span, earlier: Closed, C: tl.constexpr) -
             if PULLS:
                 push = add_pull(push, mass, tile, C)
         top = higher
+        if BOTH:
+            x = plain_tile(call, tile, C).z
+            higher = tl.maximum(plain_top, tl.max(finite_below(x), 1))
+            plain_total = fma(
+                plain_total, exp(plain_top - higher), tl.sum(exp(x - higher[:, None]), 1)
+            )
+            plain_top = higher
     if C.dense:
         fields = top, total, tl.sum(scores, 1), tl.sum(masses, 1)
     else:
         picked, units = label_score(call, rows, own, C)
         fields = top, total, picked, zero
+        if BOTH:
+            fields += (plain_top, plain_total, label_logit(call, rows, own.leads, C)[0], zero)
         if PULLS:
             push = rows.weight[:, None] * units
     return Part(fields, (pull, push) if PULLS else ())

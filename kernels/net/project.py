@@ -112,7 +112,7 @@ def project(
     """
     NET: tl.constexpr = C.net
     ops = Tensors(x, None, None, rows, scalars, None, None, None, saved)
-    call = Call(ops, sizes, *unpack(saved, sizes, n, (0.0, 0.0, softcap, 0.0), C))
+    call = Call(ops, sizes, *unpack(saved, sizes, n, (0.0, 0.0, softcap, 0.0, 0.0), C))
     OWN: tl.constexpr = NET.units + NET.blocks
     OWN_BLOCKS: tl.constexpr = (OWN + OWN_ROWS - 1) // OWN_ROWS
     program = tl.program_id(0) - 1

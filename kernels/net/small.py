@@ -131,7 +131,7 @@ def small_forward(
     """
     NET: tl.constexpr = C.net
     ops = Tensors(None, None, None, rows, None, None, None, None, saved)
-    call = Call(ops, sizes, *unpack(saved, sizes, n, (0.0, 0.0, 0.0, 0.0), C))
+    call = Call(ops, sizes, *unpack(saved, sizes, n, (0.0, 0.0, 0.0, 0.0, 0.0), C))
     stride = (n.to(tl.int64) + (NET.units + NET.blocks)) * NET.projection
     unit = tl.arange(0, NET.lanes)
     sums = scratch + projections + unit_rows(unit, NET) * NET.projection + NET.lanes

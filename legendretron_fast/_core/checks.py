@@ -74,6 +74,8 @@ def check_options(options: Options) -> None:
         raise ValueError(f"z_loss has no meaning for {options.loss}, which has no log-normaliser")
     if softcap is not None and not 0 < softcap < inf:
         raise ValueError(f"softcap must be None, or finite and above 0; got {softcap}")
+    if not 0 <= options.plain_share < 1:
+        raise ValueError(f"plain_share must be at least 0 and below 1, got {options.plain_share}")
     if traits.link:
         check_choice("objective", options.objective, ("likelihood", "fenchel_young"))
     if traits.exponent and not 1 <= options.alpha <= 2:

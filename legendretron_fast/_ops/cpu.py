@@ -28,7 +28,8 @@ def saved_size(operation: Operation, operands: Operands, options: Options) -> in
     blocks, units = (0, 0) if rows is None else (rows.shape[0], rows.shape[1] - 1)
     terms = 0 if link is None else link.shape[1] + 1
     named = 0 if sources is None else sources.shape[1:].numel()
-    fixed, per_row = native.saved_size(int(blocks), int(blocks * units), int(terms), int(named))
+    views = 2 if rows is not None and operation is LOSS and options.plain_share else 1
+    fixed, per_row = native.saved_size(*map(int, (blocks, blocks * units, terms, named)), views)
     return (named and evidence_size(sources)) + fixed + per_row * operands.input.shape[0]
 
 

@@ -27,6 +27,11 @@ OPTIONS_SCHEMA = (
 HEAD_SCHEMA = f"{OPTIONS_SCHEMA}, ScalarType? logits_dtype, SymInt? chunk_rows, SymInt k"
 
 
+# Options that came later follow all other arguments, with the defaults that older programs need.
+_LATER = {"plain_share": 0.0}
+_LATER_SCHEMA = ", ".join(f"float {name}={default}" for name, default in _LATER.items())
+
+
 def fields_of(schema: str) -> list[str]:
     return [argument.split()[1] for argument in schema.split(", ")]
 
@@ -34,19 +39,24 @@ def fields_of(schema: str) -> list[str]:
 _FIELDS, _HEAD_FIELDS = fields_of(OPTIONS_SCHEMA), fields_of(HEAD_SCHEMA)
 
 
-def arguments_of(operation: Operation, operands: Operands, options: Options) -> list[Any]:
-    """An op's arguments, but for the last, which says what gradients are wanted."""
+def arguments_of(
+    operation: Operation, operands: Operands, options: Options, wanted: bool | list[bool]
+) -> list[Any]:
+    """An op's arguments. `wanted` marks the gradients, or says whether there will be any."""
     fields = _HEAD_FIELDS if operation.is_head else _FIELDS
-    return operation.positional(operands) + [getattr(options, name) for name in fields]
+    settings = [getattr(options, name) for name in fields]
+    later = [getattr(options, name) for name in _LATER]
+    return [*operation.positional(operands), *settings, wanted, *later]
 
 
 def _read(operation: Operation, arguments: Sequence[Any]) -> tuple[Operands, Options, Needs]:
-    """The reverse of `arguments_of`, and the gradients that the last argument asks for."""
-    count, wanted = len(operation.names), arguments[-1]
-    fields = _HEAD_FIELDS if operation.is_head else _FIELDS
-    options = Options(**dict(zip(fields, arguments[count:-1], strict=True)))
-    marks = [wanted] if isinstance(wanted, bool) else wanted
-    return operation.named(arguments[:count]), options, needs_of(operation, marks)
+    """The reverse of `arguments_of`. The dispatcher leaves out what equals its default."""
+    fields = [*(_HEAD_FIELDS if operation.is_head else _FIELDS), "wanted", *_LATER]
+    count = len(operation.names)
+    settings: dict[str, Any] = _LATER | dict(zip(fields, arguments[count:], strict=False))
+    wanted = settings.pop("wanted")
+    needs = needs_of(operation, [wanted] if isinstance(wanted, bool) else wanted)
+    return operation.named(arguments[:count]), Options(**settings), needs
 
 
 def needs_of(operation: Operation, marks: Sequence[bool]) -> Needs:
@@ -82,9 +92,9 @@ def _register_forward(operation: Operation, arguments: str) -> Any:
         wanted = [getattr(operands, name) for name in operation.names if name in needs]
         return [result, saved, *[input.new_empty(t.shape, dtype=wide) for t in wanted]]
 
-    schema = f"({arguments}, bool differentiable) -> (Tensor, Tensor)"
+    schema = f"({arguments}, bool differentiable, {_LATER_SCHEMA}) -> (Tensor, Tensor)"
     if operation.is_head:
-        schema = f"({arguments}, bool[] early) -> Tensor[]"
+        schema = f"({arguments}, bool[] early, {_LATER_SCHEMA}) -> Tensor[]"
     name = f"legendretron_fast::{operation.name}"
     op = torch.library.custom_op(name, real, mutates_args=(), schema=schema)
     op.register_fake(fake)
@@ -102,11 +112,11 @@ def _register_backward(operation: Operation, arguments: str, forward_op: Any) ->
         return [getattr(grads, name).to(getattr(operands, name).dtype) for name in wanted]
 
     def fake(grad: Tensor, saved: Tensor, *given: Any) -> list[Tensor]:
-        return [t.new_empty(t.shape) for t, need in zip(given, given[-1], strict=False) if need]
+        needs, named = _read(operation, given)[2], zip(operation.names, given, strict=False)
+        return [t.new_empty(t.shape) for name, t in named if name in needs]
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         operands, ctx.options, ctx.early = _read(operation, inputs)
-        ctx.arguments = len(inputs)
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operation.pick(operands), *output[1:])
@@ -123,11 +133,11 @@ def _register_backward(operation: Operation, arguments: str, forward_op: Any) ->
         else:  # a program that was exported without gradients saved too little
             saved = saved if ctx.early or operation.is_head else None
             grads = backward(operation, grad, saved, operands, ctx.options, needs)
-        return *operation.pick(grads), *[None] * (ctx.arguments - count)
+        return *operation.pick(grads), *[None] * (len(ctx.needs_input_grad) - count)
 
     forward_op.register_autograd(autograd, setup_context=setup_context)
     name = f"legendretron_fast::{operation.name}_backward"
-    schema = f"(Tensor grad, Tensor saved, {arguments}, bool[] needs) -> Tensor[]"
+    schema = f"(Tensor grad, Tensor saved, {arguments}, bool[] needs, {_LATER_SCHEMA}) -> Tensor[]"
     torch.library.custom_op(name, real, mutates_args=(), schema=schema).register_fake(fake)
 
 
@@ -144,7 +154,7 @@ def forward(operation: Operation, operands: Operands, options: Options, needs: N
         early = needs if head.comes_early(operands, options) else NO_NEEDS
         wanted = [name in early for name in operation.names]
     op = getattr(torch.ops.legendretron_fast, operation.name)
-    outputs = op(*arguments_of(operation, operands, options), wanted)
+    outputs = op(*arguments_of(operation, operands, options, wanted))
     return outputs[0], outputs[1], None
 
 
@@ -163,7 +173,7 @@ def backward(
         saved = forward(operation, operands, options, needs)[1]
     op = getattr(torch.ops.legendretron_fast, operation.name + "_backward")
     marks = [name in needs for name in operation.names]
-    grads = op(grad, saved, *arguments_of(operation, operands, options), marks)
+    grads = op(grad, saved, *arguments_of(operation, operands, options, marks))
     return _spread(operation, grads, needs)
 
 

@@ -27,7 +27,7 @@ def _read(given: Sequence[Any]) -> tuple[Operands, Options, Sequence[Any]]:
         operands = operands._replace(rows=None, scalars=None, sources=rows, rates=operands.scalars)
     fields = dict(zip(_FIELDS, rest, strict=False))
     fields["out_dtype"] = accumulator(fields["logits_dtype"])
-    return operands, Options(**fields), rest[len(_FIELDS) :]
+    return operands, Options(**fields, plain_share=0.0), rest[len(_FIELDS) :]
 
 
 def _linear(*given: Any) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core.checks import check_float, check_positive
 from .._ops.backends import on_host
 from .._ops.operations import NET, SQUASH
-from .._options import Operands, Options
+from .._options import PLAIN_SHARE, Operands, Options
 from ._rows import row_loss, row_map
 
 
@@ -85,6 +85,7 @@ def legendretron_loss(
     *,
     width: int = 2,
     learn_scale: bool = False,
+    plain_share: float = PLAIN_SHARE,
     squash: str = "softmax",
     link: tuple[Tensor, Tensor] | None = None,
     raw_link: Tensor | None = None,
@@ -103,7 +104,7 @@ def legendretron_loss(
     Args:
         input, target: as in `LegendreTronLoss`.
         rows, scalars, width, learn_scale: as in `monotone_net`.
-        squash, objective: as in `LegendreTronLoss`.
+        plain_share, squash, objective: as in `LegendreTronLoss`.
         link: for `squash="canonical"` alone, its `weights` (terms) and `rates` (terms).
         raw_link: in place of `link`, the module's parameter `link`.
         weight, ignore_index, reduction, label_smoothing, z_loss, softcap, class_dim, backend: as in
@@ -133,6 +134,7 @@ def legendretron_loss(
         width=width,
         objective=objective,
         pinned=link is None,
+        plain_share=plain_share,
         learn_scale=learn_scale,
     )
     if link is not None:

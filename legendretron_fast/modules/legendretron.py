@@ -11,7 +11,7 @@ from .._core.checks import check_choice, check_loss, check_net_size
 from .._core.net_layout import scalar_count
 from .._core.shapes import as_rows
 from .._ops.operations import NET, PREDICT, SQUASH
-from .._options import NET_LOSSES, TRAITS, Operands, Options, accumulator
+from .._options import NET_LOSSES, PLAIN_SHARE, TRAITS, Operands, Options, accumulator
 from ..functional._rows import row_map, with_result_dtype
 from ..functional.learned import legendretron_loss
 from . import paper_state
@@ -19,12 +19,14 @@ from .base import Learned
 from .init import draw, paper
 from .learned import LearnedLoss
 
+_HAD_PLAIN_SHARE = 4
+
 
 class LegendreTronLoss(LearnedLoss):
     """A learned proper loss, in place of `nn.CrossEntropyLoss`.
 
-    Give its parameters to the optimiser, and take predictions from `predict` or `prob`: the net
-    reorders classes, so the raw logits' argmax is not the model's answer.
+    Give its parameters to the optimiser. The raw logits stay a sound classifier, and `predict` and
+    `prob` add what the net has learned.
 
     Args:
         num_classes: the number of classes, C.
@@ -38,6 +40,10 @@ class LegendreTronLoss(LearnedLoss):
         learn_scale: whether the net learns an overall scale on the logits. It helps a linear
             model, but undoes weight decay and cost a deep one accuracy; with it, decay the loss's
             parameters along with the model's. None is true under `init="paper"` only.
+        plain_share: the share of the objective that is the same loss on the raw logits, from 0 up
+            to but not including 1. At 0, the paper's objective, only `predict` and `prob` give the
+            model's answer. None is 0.5; or 0 under `init="paper"`, and once a state that was
+            trained at 0 is loaded.
         terms, objective: as in `CanonicalLinkLoss`, for `squash="canonical"`.
         weight, ignore_index, reduction, label_smoothing, z_loss, softcap, class_dim, backend: as in
             `CrossEntropyLoss`.
@@ -64,6 +70,9 @@ class LegendreTronLoss(LearnedLoss):
         torch.Size([8, 5])
     """
 
+    plain_share, _share_is_default = 0.0, False  # for a module that was pickled without them
+    _state_version = 2
+
     def __init__(
         self,
         num_classes: int,
@@ -74,6 +83,7 @@ class LegendreTronLoss(LearnedLoss):
         squash: str = "softmax",
         init: str = "identity",
         learn_scale: bool | None = None,
+        plain_share: float | None = None,
         terms: int = 3,
         objective: str = "likelihood",
         weight: Tensor | None = None,
@@ -100,6 +110,9 @@ class LegendreTronLoss(LearnedLoss):
         self.blocks, self.width, self.depth = int(blocks), int(width), int(depth)
         self.squash, self.init, self.terms, self.objective = squash, init, terms, objective
         self.learn_scale = init == "paper" if learn_scale is None else bool(learn_scale)
+        self._share_is_default = plain_share is None
+        default = 0.0 if init == "paper" else PLAIN_SHARE
+        self.plain_share = default if plain_share is None else float(plain_share)
         self._set_up(num_classes, terms if TRAITS[squash].link else None, device, dtype)
         self._validate()
         shape = blocks, width * depth + 1, num_classes - TRAITS[squash].fixed_class
@@ -168,6 +181,7 @@ class LegendreTronLoss(LearnedLoss):
             self.scalars,
             width=self.width,
             learn_scale=self.learn_scale,
+            plain_share=self.plain_share,
             squash=self.squash,
             raw_link=self.link,
             objective=self.objective,
@@ -187,6 +201,7 @@ class LegendreTronLoss(LearnedLoss):
             width=self.width,
             objective=self.objective,
             pinned=True,
+            plain_share=self.plain_share,
             learn_scale=self.learn_scale,
         )
 
@@ -200,6 +215,16 @@ class LegendreTronLoss(LearnedLoss):
             "squash": NET_LOSSES.index(self.squash),
             "learn_scale": int(self.learn_scale),
         }
+
+    def _flags(self) -> list[int]:
+        # One entry holds both, since a distributed checkpoint of format 1 must keep its size.
+        return [int(self._pending) + _HAD_PLAIN_SHARE * (self.plain_share > 0)]
+
+    def _set_flags(self, flags: list[float]) -> None:
+        had_share = flags[0] > _HAD_PLAIN_SHARE / 2
+        super()._set_flags([flags[0] - _HAD_PLAIN_SHARE * had_share])
+        if self._share_is_default and had_share != (self.plain_share > 0):
+            self.plain_share = PLAIN_SHARE * had_share
 
     def _initialise(self, input: Tensor, target: Tensor) -> None:
         paper.check_can_start(self)
@@ -249,5 +274,12 @@ class LegendreTronLoss(LearnedLoss):
 
     def extra_repr(self) -> str:
         return self._describe(
-            "num_classes", "blocks", "width", "depth", "squash", "init", "learn_scale"
+            "num_classes",
+            "blocks",
+            "width",
+            "depth",
+            "squash",
+            "init",
+            "learn_scale",
+            "plain_share",
         )

@@ -97,6 +97,12 @@ def loss(
         tensor(0.6931)
     """
     check_choice("loss", options.loss, TRAITS)
+    if rows is not None and (share := options.plain_share):
+        learned = loss(
+            input, target, weight, rows, scalars, link, options._replace(plain_share=0.0)
+        )
+        plain = loss(pass_masks(input, input), target, weight, None, None, link, options)
+        return (1 - share) * learned + share * plain
     if target.is_floating_point():
         losses = _spread_losses(net(input, rows, scalars, options), target, weight, link, options)
         return reduce(losses, input.shape[0], options.reduction)

@@ -296,7 +296,7 @@ def test_half_conversions_are_torchs(dtype, instruction_set):
 
 def test_the_binding_refuses_what_would_overrun_memory():
     x, y, loss = torch.zeros(4, 9), torch.zeros(4, dtype=torch.long), torch.zeros(())
-    fixed, per_row = native.saved_size(0, 0, 0, 0)
+    fixed, per_row = native.saved_size(0, 0, 0, 0, 1)
     saved = torch.zeros(fixed + 4 * per_row)
 
     def call(x=x, y=y, weight=None, saved=saved):

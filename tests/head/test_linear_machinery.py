@@ -154,10 +154,9 @@ def test_opcheck(reduction):
     early = [
         reduction == "sum" and t is not None and t.requires_grad for t in HEAD_LOSS.pick(operands)
     ]
-    arguments = library.arguments_of(
-        HEAD_LOSS, operands, head.loss._options()._replace(chunk_rows=4)
-    )
-    torch.library.opcheck(torch.ops.legendretron_fast.head_loss, (*arguments, early))
+    options = head.loss._options()._replace(chunk_rows=4)
+    arguments = library.arguments_of(HEAD_LOSS, operands, options, early)
+    torch.library.opcheck(torch.ops.legendretron_fast.head_loss, arguments)
 
 
 def test_flop_counters_and_other_dispatch_modes_can_watch():

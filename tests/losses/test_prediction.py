@@ -264,7 +264,7 @@ def test_opcheck(method):
     criterion = make("net_canonical", 6, CPU).requires_grad_(False)
     x = torch.randn(3, 6)
     operands = Operands(x, None, None, *criterion._learned(), allowed=some_allowed(x, 6))
-    arguments = *arguments_of(OPERATIONS[method], operands, criterion._options()), False
+    arguments = arguments_of(OPERATIONS[method], operands, criterion._options(), False)
     report = torch.library.opcheck(getattr(torch.ops.legendretron_fast, method), arguments)
     assert set(report.values()) == {"SUCCESS"}
 
