@@ -31,7 +31,7 @@ def run(args: argparse.Namespace, variant: str, seed: int) -> dict[str, Any]:
             curve.append([done, 100 * model.score(X[test], y[test])])
             print(variant, *curve[-1], file=sys.stderr)
 
-    model._fit(X[train], y[train], monitor=monitor)
+    model.fit(X[train], y[train], monitor=monitor)
     return {"curve": curve}
 
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from legendretron_fast._benchmark.markdown import table as table
-from legendretron_fast._train import files
-from legendretron_fast._train.atomic import replacing
-from legendretron_fast.estimators._metrics import Outcomes
+from legendretron_fast._files import files
+from legendretron_fast._files.atomic import replacing
+from legendretron_fast._train.metrics import Outcomes
 
 HERE = Path(__file__).resolve().parent
 RECORDED, DOCS = HERE / "recorded", HERE.parents[1] / "docs"

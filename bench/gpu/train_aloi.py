@@ -25,8 +25,8 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
 import legendretron_fast as lf
+from legendretron_fast._files import files
 from legendretron_fast._ops.extension import MissingKernelsError
-from legendretron_fast._train import files
 from legendretron_fast.estimators import LegendreTronClassifier
 
 TOLERANCE = 1e-4

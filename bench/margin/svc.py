@@ -20,7 +20,7 @@ from scipy import sparse
 from sklearn.model_selection import train_test_split
 from sklearn.svm import LinearSVC
 
-from legendretron_fast._train import files
+from legendretron_fast._files import files
 from legendretron_fast.estimators.svc import WestonWatkinsSVC
 
 

@@ -1,1 +1,1 @@
-"""What the estimator and the commands train with: the loop, named losses and files."""
+"""What the estimator and the commands train with: the loop, named losses and metrics."""

@@ -107,6 +107,7 @@ def train(
     *,
     row_weights: Tensor | None = None,
     on_epoch: Callable[[int, float], object] | None = None,
+    generator: torch.Generator | None = None,
 ) -> list[float]:
     """Train `model` and `criterion` in place, and return each epoch's mean loss.
 
@@ -115,13 +116,13 @@ def train(
         row_weights: these should average 1, and `criterion` must then have `reduction="none"`.
         on_epoch: called with the number of epochs done and the last one's loss. A true result
             stops the training.
-
-    The rows are shuffled by torch's global generator.
+        generator: shuffles the rows. None is torch's global one.
     """
     optimiser = _Adam([*model.parameters(), *criterion.parameters()], recipe.weight_decay)
     history: list[float] = []
     for epoch in range(recipe.epochs):
-        batches = torch.randperm(len(labels)).to(labels.device).split(recipe.batch_size)
+        order = torch.randperm(len(labels), generator=generator)
+        batches = order.to(labels.device).split(recipe.batch_size)
         losses = []
         with torch.enable_grad():
             for index, rows in enumerate(batches):

@@ -16,3 +16,8 @@ def cell(text: str) -> str:
     line = io.StringIO()
     csv.writer(line).writerow([text])
     return line.getvalue().removesuffix("\r\n")
+
+
+def uncell(text: str) -> str:
+    """The text of which `cell` made this, once a reader has taken off its quotes."""
+    return text.removeprefix("'") if _FORMULA.match(text) else text

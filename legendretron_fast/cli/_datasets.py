@@ -1,146 +1,119 @@
-"""What `train`, `predict` and `audit` share: reading a file, and scoring a model on its rows."""
+"""How `train`, `predict` and `audit` read a file, and say what they made of it."""
 
 import argparse
-import io
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from .._train.atomic import check_destination
-from .._train.data import Data, Layout
-from .._train.tables.table import Request
+from .._files.data import Data, Layout, Request
+from . import _file_flags
 
-FORMATS = "CSV, Parquet, LIBSVM text or .npz; text may be compressed with gzip, bzip2 or xz"
+# What a model's metadata keeps of its training file. It knows the rest itself.
+REMEMBERED = "first_index", "label", "columns", "headed", "usage"
+_SHOWN = 40
+_TAKEN = {
+    "number": "taken as numbers",
+    "category": "taken as categories",
+    "text": "taken as text",
+    "id": "left out as ids, unless --numeric or --categorical names them",
+    "date": "left out as dates, unless --categorical names them",
+    "empty": "left out as empty",
+}
 
 
-def _encoding(name: str) -> str:
+def note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
+
+
+def read(path: str, request: Request, model: Layout | None = None) -> Data:
+    from .._files import files
+
     try:
-        io.TextIOWrapper(io.BytesIO(), name)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"must be such as cp1252 or cp932, got {name!r}") from None
-    return name
-
-
-def add_file_flags(add: Callable[..., object], for_model: bool = False) -> None:
-    label = "(default: as in training)" if for_model else "(needed for CSV and Parquet)"
-    first = "as in training" if for_model else "0 if that index occurs, else 1"
-    add("--label", metavar="COLUMN", help=f"a table's column of labels {label}")
-    add(
-        "--drop",
-        action="append",
-        default=[],
-        metavar="COLUMNS",
-        help="a table's columns that are not features, such as id,text",
-    )
-    add("--decimal", choices=("point", "comma"), help="a CSV file's mark, where it is ambiguous")
-    add("--encoding", type=_encoding, metavar="NAME", help="of text that is not Unicode: cp1252")
-    add("--first-index", type=int, choices=(0, 1), help=f"of LIBSVM's features (default: {first})")
-
-
-def check_seed(seed: int) -> None:
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"--seed must be from 0 to 2**32 - 1, got {seed}")
-
-
-def check_outputs(inputs: list[str | None], outputs: dict[str, str | None]) -> None:
-    """Refuse now what would otherwise fail, or destroy a file, after the training."""
-    taken = [Path(path).resolve() for path in inputs if path]
-    for flag, path in outputs.items():
-        if path is not None:
-            check_destination(path)
-            if Path(path).resolve() in taken:
-                raise ValueError(f"{flag} would overwrite {path}, which this command also uses")
-            taken.append(Path(path).resolve())
-    if image := outputs.get("--plot"):
-        from ._plot import image_format
-
-        image_format(image)
-
-
-def _read(args: argparse.Namespace, path: str, wanted: dict[str, Any], **options: Any) -> Data:
-    from .._train import files
-
-    request = Request(drop=args.drop, decimal=args.decimal, **wanted)
-    try:
-        data = files.read(path, request=request, encoding=args.encoding, **options)
+        data = files.read(path, request, model)
     except ModuleNotFoundError as error:
         raise ImportError(
             f'reading {path} needs {error.name}: run pip install ".[train]" in a checkout'
         ) from error
-    for note in data.notes:
-        print(f"note: {note}", file=sys.stderr)
+    for text in data.notes:
+        note(text)
     return data
 
 
-def read_labelled(args: argparse.Namespace, purpose: str) -> Any:
+def _counted(counts: Counter[str], bare: int) -> str:
+    shown = [repr(name[:80]) + f" ({count:,})" * (count != bare) for name, count in counts.items()]
+    more = f", and {len(shown) - _SHOWN:,} more" if len(shown) > _SHOWN else ""
+    return ", ".join(shown[:_SHOWN]) + more
+
+
+def _note_gaps(X: Any) -> None:
+    if hasattr(X, "isna") and (gaps := X.isna().sum()).any():
+        note(f"missing cells, by column: {_counted(Counter(gaps[gaps > 0].to_dict()), bare=0)}")
+
+
+def _with_kinds(data: Data, path: str) -> Data:
+    """Only the columns that are of use. All of the file's rows decide, whichever are trained on."""
+    from .._columns import kinds
+    from .._files.table import list_name
+
+    found = kinds.of(data.X, data.layout.kinds)
+    for kind, taken in _TAKEN.items():
+        if names := Counter(list_name(name) for name in found if found[name] == kind):
+            note(f"{taken}: {_counted(names, bare=1)}")
+    used = {name: kind for name, kind in found.items() if kind in kinds.USED}
+    if not used:
+        raise ValueError(f"{path} has no column left for the features")
+    _note_gaps(X := data.X[list(used)])
+    return data._replace(X=X, layout=data.layout._replace(width=len(used), kinds=used))
+
+
+def read_labelled(args: argparse.Namespace, purpose: str, features: bool = True) -> Any:
     """The rows of `args.file`, each of which must have a label."""
-    data = _read(args, args.file, {"label": args.label}, first_index=args.first_index)
+    data = read(args.file, _file_flags.request(args)._replace(features=features))
     if (y := data.y) is None:
         raise ValueError(f"{args.file} has no labels to {purpose}")
     if y.dtype.kind == "f":
         for row in np.flatnonzero(~np.isfinite(y) | (y != np.round(y)))[:1]:
             raise ValueError(f"{args.file}: y[{row}] is {y[row]}, and must be a whole number")
-    return data
+    if args.embed is not None and data.layout.columns is None:
+        raise ValueError(f"--embed is for a table's text, and {args.file} is no table")
+    return _with_kinds(data, args.file) if features and data.layout.columns else data
 
 
-def read_test(args: argparse.Namespace, training: Data) -> Data:
-    test = _read(
-        *(args, args.test, {"label": args.label}),
-        first_index=args.test_first_index,
-        flag="--test-first-index",
-        features=training.X.shape[1],
-        trained=training.layout,
-    )
+def read_test(args: argparse.Namespace, training: Layout) -> Data:
+    request = _file_flags.request(args, for_test=True)
+    test = read(args.test, request._replace(label=training.label), training)
     if test.y is None:
         raise ValueError(f"{args.test} has no labels to test against")
     return test
 
 
-def read_for_model(args: argparse.Namespace, features: int, trained: Layout) -> Data:
-    wanted = {"label": trained.label if args.label is None else args.label, "unlabelled": True}
-    model = {"features": features, "trained": trained}
-    data = _read(args, args.file, wanted, first_index=args.first_index, **model)
+def _layout_of(model: Any, path: str) -> Layout:
+    stored = model.metadata_.get("file", {})
+    forms = int, str, list, bool, list
+    if not isinstance(stored, dict) or stored.get("first_index") not in (None, 0, 1):
+        raise ValueError(f"{path} is damaged: it describes its training file as {stored!r:.80}")
+    for key, form in zip(REMEMBERED, forms, strict=True):
+        if not isinstance(stored.get(key), form | None):
+            raise ValueError(f"{path} is damaged: its {key} is {stored[key]!r:.80}")
+    names = getattr(model, "feature_names_in_", ())
+    kinds = getattr(model, "columns_", None) or dict.fromkeys(names, "number")
+    is_named = len(names) > 0 or set(kinds.values()) - {"number"}
+    used = {name: kind for name, kind in kinds.items() if kind in ("number", "category", "text")}
+    known = {key: stored[key] for key in REMEMBERED if stored.get(key) is not None}
+    width, gaps = len(used) or model.n_features_in_, hasattr(model, "columns_")
+    return Layout(width, kinds=used if is_named else None, gaps=gaps, **known)
+
+
+def read_for_model(args: argparse.Namespace, model: Any) -> Data:
+    layout = _layout_of(model, args.model)
+    label = layout.label if args.label is None else args.label
+    data = read(args.file, _file_flags.request(args)._replace(label=label, unlabelled=True), layout)
     if args.label is not None and data.y is None:
         raise ValueError(f"{args.file} has no column {args.label!r} for the labels")
-    return data
-
-
-@contextmanager
-def naming_rows(path: str, data: Data) -> Iterator[None]:
-    """The estimator knows a row by its index, and the user by its number in the file."""
-    from ..estimators._scores import ScoresError
-
-    try:
-        yield
-    except ScoresError as error:
-        if error.row is None:
-            raise ValueError(f"{path}: {error}") from error
-        cause = "its features are too large for the model, and its scores overflow"
-        raise ValueError(f"{path}, {data.place(error.row)}: {cause}") from error
-
-
-def scores(model: Any, data: Any, prefix: str = "") -> dict[str, str]:
-    """Accuracy and, where the loss gives probabilities, log loss and calibration error."""
-    from ..estimators._metrics import Outcomes
-
-    if hasattr(model, "predict_proba"):
-        outcomes = Outcomes.of_model(model, data.X, data.y)
-        result = {
-            prefix + "accuracy": f"{outcomes.correct.mean():.2%}",
-            prefix + "log loss": f"{outcomes.log_loss():.4f}",
-            "calibration error": f"{outcomes.calibration_error():.2%}",
-        }
-    else:
-        result = {prefix + "accuracy": f"{(model.predict(data.X) == data.y).mean():.2%}"}
-    known = set(model.classes_.tolist())
-    if unseen := sum(label not in known for label in data.y.tolist()):
-        result["unseen labels"] = f"{unseen:,} rows, counted as wrong"
-    return result
-
-
-def describe(report: dict[str, str]) -> str:
-    return "\n".join(f"{name:<18} {value}" for name, value in report.items())
+    _note_gaps(X := data.X)
+    if layout.kinds and hasattr(model, "columns_"):  # it expects those that it left out too
+        X = X.reindex(columns=list(model.columns_))
+        X = X if hasattr(model, "feature_names_in_") else X.set_axis(range(X.shape[1]), axis=1)
+    return data._replace(X=X)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._files.atomic import replacing
 from .._train import named_losses
-from .._train.atomic import replacing
-from ..estimators._metrics import Outcomes
+from .._train.metrics import Outcomes
 from ._noise import Pair
+from ._scoring import Scoring, class_indices
 
 try:
     from matplotlib.figure import Figure
@@ -21,6 +22,7 @@ except ImportError as error:
 
 _FORMATS = ("png", "pdf", "svg")
 _LINK_ROWS, _LINK_POINTS = 256, 4000
+_SCORES_PER_CHUNK = 2**21
 _SMALLEST_SHOWN = 1e-8
 _LABEL_LENGTH = 32
 
@@ -32,27 +34,51 @@ def image_format(path: str) -> str:
     return suffix
 
 
-def draw(path: str, model: Any, data: Any, part: str, accuracies: list[float]) -> None:
-    """`part` says which rows `data` and the epochs' `accuracies` are of."""
+class Curve:
+    """A fit's monitor, which tests each epoch's model on rows that it encodes only once."""
+
+    def __init__(self, model: Any, data: Any) -> None:
+        self.model, self.data = model, data
+        self.features: Any = None
+        self.accuracies: list[float] = []
+
+    def logits(self, start: int, count: int) -> torch.Tensor:
+        rows = self.features[start : start + count]
+        return torch.from_numpy(rows @ self.model.coef_.T + self.model.intercept_)
+
+    def __call__(self, done: int) -> None:
+        if self.features is None:
+            self.features = self.model.encode(self.data.X)
+            self.labels = class_indices(self.data.y, self.model.classes_)
+        size = max(1, _SCORES_PER_CHUNK // len(self.model.classes_))
+        logits = (self.logits(start, size) for start in range(0, len(self.labels), size))
+        best = torch.cat([self.model.loss_.predict(x).long().flatten() for x in logits])
+        self.accuracies.append(np.mean(best.numpy() == self.labels))
+
+
+def draw(path: str, curve: Curve, scoring: Scoring, part: str) -> None:
+    """`part` says which rows `curve` and `scoring` are of."""
+    model = curve.model
     panels = 3 if hasattr(model, "predict_proba") else 1
     figure = Figure(figsize=(4.2 * panels, 3.6), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]
-    _learning_curve(axes[0], model, part, accuracies)
+    _learning_curve(axes[0], model, part, curve.accuracies)
     if panels == 3:
-        _reliability(axes[1], model, data, part)
-        _link(axes[2], model, data)
+        _reliability(axes[1], Outcomes.joined(scoring.parts), part)
+        _link(axes[2], model, curve.logits(0, _LINK_ROWS))
     _save(figure, path)
 
 
-def draw_audit(path: str, found: Any, pairs: list[Pair]) -> None:
+def draw_audit(path: str, found: Any, given: np.ndarray, pairs: list[Pair]) -> None:
     """The labels' quality under the noise rate, and the confused pairs of classes."""
     figure = Figure(figsize=(12.6, 3.9), layout="constrained")
     left, right = figure.subplots(1, 2)
-    kept, bins = found.suggested == found.given, np.linspace(0, 1, 21)
+    kept, bins = found.suggested == given, np.linspace(0, 1, 21)
     parts = [found.quality[~kept], found.quality[kept]]
     names = [f"another label suggested ({len(parts[0]):,})", f"label kept ({len(parts[1]):,})"]
     left.hist(parts, list(bins), stacked=True, color=["C3", "C0"], label=names)
-    left.set(title=f"Estimated noise rate: {found.noise_rate:.1%}", ylabel="rows")
+    rate = "none, near chance" if np.isnan(found.noise_rate) else f"{found.noise_rate:.1%}"
+    left.set(title=f"Estimated noise rate: {rate}", ylabel="rows")
     left.set(xlabel="quality: the probability that the given label is right")
     left.margins(y=0.25)  # room for the legend
     left.legend(loc="upper center")
@@ -95,8 +121,8 @@ def _learning_curve(axes: Any, model: Any, part: str, accuracies: list[float]) -
     axes.set(title="Learning curve", xlabel="epoch", ylabel="loss")
 
 
-def _reliability(axes: Any, model: Any, data: Any, part: str) -> None:
-    confidence, accuracy, share = Outcomes.of_model(model, data.X, data.y).reliability()
+def _reliability(axes: Any, outcomes: Outcomes, part: str) -> None:
+    confidence, accuracy, share = outcomes.reliability()
     axes.plot([0, 1], [0, 1], ":", color="grey", label="calibrated")
     axes.bar(confidence, share, width=0.04, color="lightgrey", label="share of rows")
     axes.plot(confidence, accuracy, "o-", label="accuracy")
@@ -104,9 +130,8 @@ def _reliability(axes: Any, model: Any, data: Any, part: str) -> None:
     axes.legend()
 
 
-def _link(axes: Any, model: Any, data: Any) -> None:
+def _link(axes: Any, model: Any, logits: torch.Tensor) -> None:
     """Probability against logit, as points: a class's probability depends on the whole row."""
-    logits = next(model._logits(data.X[:_LINK_ROWS]))
     if named_losses.is_binary(model.loss):
         score = torch.linspace(float(logits.min()), float(logits.max()), 200).double()
         axes.plot(score, model.loss_.prob(score), label=f"gev, ξ = {model.loss_.xi:g}")

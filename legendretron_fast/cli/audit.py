@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._train import limits
-from . import _csv, _datasets, _noise
+from .._files import limits
+from . import _csv, _datasets, _file_flags, _noise, _outputs, _probabilities
+from ._scoring import describe
 
 
 def add_parser(commands: Any) -> None:
@@ -19,52 +20,70 @@ def add_parser(commands: Any) -> None:
     )
     parser = commands.add_parser("audit", help=summary, description=summary, epilog=details)
     parser.set_defaults(run=run)
-    parser.add_argument("file", help=_datasets.FORMATS)
-    parser.add_argument("--plot", metavar="IMAGE", help="draw the noise rate and the confusions")
-    parser.add_argument("--seed", type=int, default=0, help="of the fitting (default: 0)")
-    _datasets.add_file_flags(parser.add_argument_group("data").add_argument)
+    add = parser.add_argument
+    add("file", help=_file_flags.FORMATS)
+    add("--probabilities", metavar="FILE", help="a model's, held out, in place of the features")
+    add("--copy", action="append", default=[], metavar="COLUMNS", help="into the output: id,text")
+    add("--plot", metavar="IMAGE", help="draw the noise rate and the confusions")
+    add("--seed", type=int, default=0, help="of the fitting (default: 0)")
+    _file_flags.add_to(parser)
 
 
-def _numbering(data: Any) -> str:
-    if data.first_index is not None:
-        return "as the file's lines"
-    # A CSV file's row 1 is its header, or above it.
-    return "from 1" if data.rows[0] == 1 else "as a spreadsheet shows them"
-
-
-def _summary(found: Any, data: Any, pairs: list[_noise.Pair]) -> str:
-    rows, changed = len(found.given), np.count_nonzero(found.suggested != found.given)
-    shape = f"{data.X.shape[1]:,} features, {len(found.classes):,} classes"
+def _summary(found: Any, data: Any, pairs: list[_noise.Pair], source: str) -> str:
+    numbering = "from 1" if data.rows[0] == 1 else "as the file has them"
     report = {
-        "rows": f"{rows:,} ({shape}), numbered {_numbering(data)}",
-        "suggested changes": f"{changed:,}",
+        "rows": f"{len(data.y):,} ({source}, {len(set(data.y)):,} classes), numbered {numbering}",
+        "suggested changes": f"{sum(confusion.rows for confusion in found.confusions):,}",
     }
-    return _datasets.describe(report | _noise.report(found.noise_rate, pairs))
+    chance = "the model is near chance. Try a stronger one, with --probabilities"
+    return describe(report | _noise.report(found.noise_rate, pairs, chance))
 
 
-def _print_rows(found: Any, rows: np.ndarray) -> None:
-    labels = [_csv.cell(str(label)) for label in found.classes]
-    print("row,given_label,suggested_label,quality")
+def _print_rows(found: Any, data: Any) -> None:
+    given, suggested = data.y.tolist(), found.suggested.tolist()
+    labels = {label: _csv.cell(str(label)) for label in {*given, *suggested}}
+    print("row,given_label,suggested_label,quality", *map(_csv.cell, data.copied), sep=",")
     for at in np.argsort(found.quality, kind="stable"):
-        given, suggested = labels[found.given[at]], labels[found.suggested[at]]
-        print(f"{rows[at]},{given},{suggested},{found.quality[at]:.6g}")
+        verdict = (
+            data.rows[at],
+            labels[given[at]],
+            labels[suggested[at]],
+            f"{found.quality[at]:.6g}",
+        )
+        copies = (texts[at] and _csv.cell(texts[at]) for texts in data.copied.values())
+        print(",".join([*map(str, verdict), *copies]))
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..estimators._audit import audit
+    from ..estimators import audit
 
-    _datasets.check_seed(args.seed)
-    _datasets.check_outputs([args.file], {"--plot": args.plot})
-    data = _datasets.read_labelled(args, "audit")
+    _outputs.check_seed(args.seed)
+    _outputs.check_outputs([args.file, args.probabilities], {"--plot": args.plot})
+    if args.probabilities and args.embed:
+        raise ValueError("give --probabilities or --embed, not both")
+    data = _datasets.read_labelled(args, "audit", features=not args.probabilities)
     with limits.naming_memory_errors(f"audit {args.file}"):
-        limits.check_model(args.file, data.X.shape[1], len(np.unique(data.y)))
-        found = audit(data.X, data.y, seed=args.seed, verbose=sys.stderr.isatty())
-    pairs = _noise.commonest(found.confusions, found.classes, found.suggested)
+        if args.probabilities:
+            p = _probabilities.read(args.probabilities, data.y, _file_flags.request(args))
+            try:
+                found, source = audit(data.y, probabilities=p), "given probabilities"
+            except ValueError as error:
+                raise ValueError(f"{args.probabilities}, for {args.file}: {error}") from error
+        else:
+            limits.check_model(args.file, data.X.shape[1], len(np.unique(data.y)))
+            fitting = {
+                "embed": args.embed,
+                "random_state": args.seed,
+                "verbose": sys.stderr.isatty(),
+            }
+            found = audit(data.y, features=data.X, columns=data.layout.kinds, **fitting)
+            source = f"{data.X.shape[1]:,} features"
+    pairs = _noise.commonest(found.confusions)
     # The rows come last, since `| head` ends the command among them.
-    print(_summary(found, data, pairs), file=sys.stderr)
+    print(_summary(found, data, pairs, source), file=sys.stderr)
     if args.plot:
         from ._plot import draw_audit
 
-        draw_audit(args.plot, found, pairs)
-    _print_rows(found, data.rows)
+        draw_audit(args.plot, found, data.y, pairs)
+    _print_rows(found, data)
     return 0

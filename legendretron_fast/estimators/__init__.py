@@ -1,4 +1,4 @@
-"""Classifiers with scikit-learn's interface. They need the `train` extra."""
+"""Classifiers with scikit-learn's interface, and an audit of labels. They need the `train` extra."""
 
 try:
     import sklearn  # noqa: F401
@@ -9,7 +9,8 @@ except ImportError as error:
         'run pip install ".[train]" in a checkout'
     ) from error
 
+from ._audit import audit
 from .classifier import LegendreTronClassifier
 from .svc import WestonWatkinsSVC
 
-__all__ = ["LegendreTronClassifier", "WestonWatkinsSVC"]
+__all__ = ["LegendreTronClassifier", "WestonWatkinsSVC", "audit"]

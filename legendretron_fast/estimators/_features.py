@@ -30,7 +30,8 @@ class Scaling(NamedTuple):
                 varying = moments.var_[np.isclose(moments.var_, scale**2, atol=0)]
                 scale = np.full_like(scale, np.sqrt(varying.mean()) if len(varying) else 1)
         elif kind == "max":
-            largest = abs(X).max(axis=0)
+            # `abs` would sort the user's indices in place.
+            largest = abs(X.copy() if sparse.issparse(X) else X).max(axis=0)
             largest = largest.toarray().ravel() if sparse.issparse(X) else largest
             scale[largest > 0] = largest[largest > 0]
         return cls(center, scale)

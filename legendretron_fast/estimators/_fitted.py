@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import check_consistent_length, column_or_1d, gen_batches
+from sklearn.utils import check_array, check_consistent_length, column_or_1d, gen_batches
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from .._options import TRAITS
 from .._train import named_losses
 from ..modules.noisy.loss import Confusion, NoisyLabelLoss
+from . import _frames
+from ._calibration import tempered
 from ._scores import linear_scores
 from ._unmasked import without_masks
 
@@ -20,7 +22,7 @@ INPUT = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 _SCORES_PER_CHUNK = 2**21  # bounds the memory of a prediction
 
 
-def _has_probabilities(model: Any) -> bool:
+def has_probabilities(model: Any) -> bool:
     return model.loss not in TRAITS or TRAITS[model.loss].probabilistic
 
 
@@ -30,19 +32,36 @@ class Fitted:
     classes_: np.ndarray
     coef_: np.ndarray
     intercept_: np.ndarray
+    temperature_: float
+    _encoding: list[dict[str, Any]] | None
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")
 
-    def _chunks(self, X: Any) -> Iterator[slice]:
-        return gen_batches(X.shape[0], max(1, _SCORES_PER_CHUNK // len(self.classes_)))
+    def encode(self, X: Any) -> Any:
+        """The features that `coef_` applies to, (rows, features), as an array or a sparse matrix.
+
+        It takes and raises what `predict` does.
+        """
+        check_is_fitted(self)
+        if self._encoding is None:
+            return validate_data(self, X, reset=False, **INPUT)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        return check_array(_frames.transform(self._encoding, X), **INPUT)
+
+    @property
+    def columns_(self) -> dict[str, str]:
+        """The kind that each column was taken as, after a fit to a DataFrame."""
+        check_is_fitted(self)
+        if self._encoding is None:
+            raise AttributeError("only a model fitted to a DataFrame has columns")
+        return {column["name"]: column["kind"] for column in self._encoding}
 
     def _logits(self, X: Any) -> Iterator[Tensor]:
         """The linear model's output, some rows at a time."""
-        check_is_fitted(self)
-        X = validate_data(self, X, reset=False, **INPUT)
+        X = self.encode(X)
         coef = np.ascontiguousarray(self.coef_.T)
-        for rows in self._chunks(X):
+        for rows in gen_batches(X.shape[0], max(1, _SCORES_PER_CHUNK // len(self.classes_))):
             yield torch.from_numpy(linear_scores(X[rows], coef, self.intercept_, rows.start))
 
     def _unmasked(self, X: Any) -> Iterator[tuple[Any, Tensor]]:
@@ -57,7 +76,8 @@ class Fitted:
     def _probabilities(self, X: Any) -> Iterator[np.ndarray]:
         for loss, x in self._unmasked(X):
             p = loss.prob(x).numpy()
-            yield np.hstack([1 - p, p]) if named_losses.is_binary(self.loss) else p
+            p = np.hstack([1 - p, p]) if named_losses.is_binary(self.loss) else p
+            yield tempered(p, self.temperature_)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Scores (rows, classes), whose largest is the prediction; for two classes (rows), by sign.
@@ -80,11 +100,12 @@ class Fitted:
 
         Raises:
             ValueError: the model is not fitted, or `X` has other features, or some not finite.
+                If a row's scores overflow, the error's `row` is its position.
         """
         best = self._best(X)  # first, as it says if the model is not fitted
         return self.classes_[best]
 
-    @available_if(_has_probabilities)
+    @available_if(has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities (rows, classes), in the order of `classes_`.
 
@@ -92,11 +113,11 @@ class Fitted:
         """
         return np.concatenate(list(self._probabilities(X)))
 
-    @available_if(_has_probabilities)
+    @available_if(has_probabilities)
     def label_quality(self, X: Any, y: Any) -> np.ndarray:
         """The model's probability of each row's label, which is low where that is probably wrong.
 
-        A model that has memorised its training rows trusts their labels. The `audit` command
+        A model that has memorised its training rows trusts their labels. `estimators.audit`
         scores each row by a model that never saw it.
 
         Args:

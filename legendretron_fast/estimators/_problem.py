@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._train.loop import Linear, Recipe, train
+from ._drawing import DrawingFrom
 from ._features import Scaling
 
 
@@ -18,6 +19,7 @@ class Learner(NamedTuple):
     linear: Linear
     model: nn.Module
     criterion: Any
+    generator: torch.Generator  # which drew them, and goes on to shuffle the rows
 
 
 class _Subset(NamedTuple):
@@ -40,6 +42,7 @@ class Problem:
     new_loss: Callable[[], Any]
     logit_count: Callable[[Any], int]  # that a loss takes
     dtype: torch.dtype
+    seed: int  # of every fit, so that only their settings differ
     device: str = "cpu"
     binary: bool = False  # the loss takes one score, and a column of 0 and 1
     padded: bool = False  # the last logit is fixed at 0
@@ -60,12 +63,17 @@ class Problem:
         return target.to(self.dtype)[:, None] if self.binary else target, relative
 
     def learner(self, kind: str) -> Learner:
-        """An untrained model and loss, drawn from torch's global generator."""
-        criterion = self.new_loss().to(self.device, self.dtype)
-        outputs = self.logit_count(criterion) - self.padded
-        linear = self.scaled(kind)[0].linear(self.X, outputs, self.dtype).to(self.device)
+        """An untrained model and loss."""
+        scaling, generator = self.scaled(kind)[0], torch.Generator().manual_seed(self.seed)
+        with DrawingFrom(generator):
+            criterion = self.new_loss().to(self.device, self.dtype)
+            outputs = self.logit_count(criterion) - self.padded
+            linear = scaling.linear(self.X, outputs, self.dtype).to(self.device)
         model = nn.Sequential(linear, nn.ZeroPad1d((0, 1))) if self.padded else linear
-        return Learner(linear, model, criterion)
+        return Learner(linear, model, criterion, generator)
+
+    def subset(self, kind: str, rows: np.ndarray) -> _Subset:
+        return _Subset(self.scaled(kind)[1], torch.from_numpy(rows).to(self.device))
 
     def train(
         self,
@@ -81,8 +89,7 @@ class Problem:
         rows, labels, weights = self.scaled(kind)[1], self.labels, self.weights
         if without is not None:
             kept = np.delete(np.arange(len(labels)), without)
-            rows = _Subset(rows, torch.from_numpy(kept).to(self.device))
-            labels, weights = labels[kept], weights[kept]
+            rows, labels, weights = self.subset(kind, kept), labels[kept], weights[kept]
         target, relative = self.targets(labels, weights)
         by_row = by_row or weights.min() < weights.max()
         learner.criterion.reduction = "none" if by_row else "mean"
@@ -90,14 +97,21 @@ class Problem:
             *(learner.model, learner.criterion, rows, target, recipe),
             row_weights=relative if by_row else None,
             on_epoch=on_epoch,
+            generator=learner.generator,
         )
+
+    @torch.no_grad()
+    def probabilities(self, learner: Learner, scaled: Any, rows: np.ndarray) -> Tensor:
+        """Those of each class, for these rows of the `scaled` ones."""
+        logits = learner.model(scaled.index_select(0, torch.from_numpy(rows).to(self.device)))
+        p = learner.criterion.prob(logits)
+        return torch.cat([1 - p, p], 1) if self.binary else p
 
     @torch.no_grad()
     def scores(self, learner: Learner, kind: str, rows: np.ndarray) -> Tensor:
         """A score for each class of these rows. The largest is the prediction."""
-        index = torch.from_numpy(rows).to(self.device)
-        logits = learner.model(self.scaled(kind)[1].index_select(0, index))
+        scaled, index = self.scaled(kind)[1], torch.from_numpy(rows).to(self.device)
         if not self.binary:
-            return learner.criterion._scores(logits)
-        p = learner.criterion.prob(logits)
-        return torch.cat([1 - p, p], 1).clamp_min(torch.finfo(p.dtype).eps).log()
+            return learner.criterion._scores(learner.model(scaled.index_select(0, index)))
+        p = self.probabilities(learner, scaled, rows)
+        return p.clamp_min(torch.finfo(p.dtype).eps).log()

@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._train import limits, npz
-from .._train.atomic import replacing
-from .._train.data import Layout
+from .._files import limits, npz
+from .._files.atomic import replacing
+from ._drawing import DrawingFrom
 
-FORMAT, VERSION = "legendretron-fast classifier", 2
+FORMAT, VERSION = "legendretron-fast classifier", 3
 _LOSS = "loss."
-_NO_LAYOUT = Layout()
+_MAPPINGS = "class_weight", "columns"  # stored as pairs, or JSON would make their keys strings
 # What the fit used, with their types. Each may be absent.
 _CHOSEN = {
     "weight_decay": (int, float),
     "scaling": (str,),
     "learning_rate": (int, float),
     "batch_size": (int,),
+    "temperature": (int, float),
 }
 
 
@@ -28,13 +29,13 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else None
 
 
-def write(path: str | os.PathLike[str], model: Any, layout: Layout = _NO_LAYOUT) -> None:
-    """Save a fitted classifier, with the layout of the file that it was trained on."""
+def write(path: str | os.PathLike[str], model: Any, metadata: dict[str, Any]) -> None:
     parameters = model.get_params()
-    if isinstance(model.class_weight, dict):  # JSON would turn the labels into strings
-        parameters["class_weight"] = list(model.class_weight.items())
-    header = {"format": FORMAT, "version": VERSION, "first_index": layout.first_index}
-    header |= {"label": layout.label} | {key: getattr(model, key + "_", None) for key in _CHOSEN}
+    for name in _MAPPINGS:
+        if isinstance(parameters[name], dict):
+            parameters[name] = list(parameters[name].items())
+    header = {"format": FORMAT, "version": VERSION, "metadata": json.loads(json.dumps(metadata))}
+    header |= {key: getattr(model, key + "_", None) for key in _CHOSEN}
     classes = model.classes_
     arrays = {
         "header": np.array(json.dumps({**header, "parameters": parameters}, default=_plain)),
@@ -45,16 +46,17 @@ def write(path: str | os.PathLike[str], model: Any, layout: Layout = _NO_LAYOUT)
         "validation_curve": np.array(model.validation_curve_),
         **{_LOSS + key: value.numpy() for key, value in model.loss_.state_dict().items()},
     }
-    if (names := getattr(model, "feature_names_in_", layout.names)) is not None:
-        arrays["feature_names"] = np.array(names, dtype=str)
+    if hasattr(model, "feature_names_in_"):
+        arrays["feature_names"] = np.array(model.feature_names_in_, dtype=str)
+    if model._encoding is not None:
+        arrays["columns"] = np.frombuffer(json.dumps(model._encoding).encode(), np.uint8)
     if arrays["classes"].dtype == object:
         raise ValueError(f"only numbers and strings can be saved as labels, got {classes[0]!r}")
     with replacing(path) as file:
         np.savez(file, **arrays)
 
 
-def read(path: str | os.PathLike[str], cls: type) -> tuple[Any, Layout]:
-    """The classifier, and the layout that it was saved with."""
+def read(path: str | os.PathLike[str], cls: type) -> Any:
     with open(path, "rb") as file, limits.naming_memory_errors(f"read {path}"):
         try:
             arrays, _ = npz.read(file, str(path))
@@ -64,16 +66,18 @@ def read(path: str | os.PathLike[str], cls: type) -> tuple[Any, Layout]:
             header = json.loads(arrays["header"].item())
             if header["format"] != FORMAT:
                 raise ValueError(f"its format is {header['format']!r}")
-            if header["version"] == 1:
-                header |= {"label": None, "version": 2}
-            header = dict.fromkeys(_CHOSEN) | header
+            if header["version"] in (1, 2):
+                layout = {key: header.get(key) for key in ("first_index", "label")}
+                header |= {"metadata": {"file": layout}, "version": 3}
+            header = dict.fromkeys(_CHOSEN) | {"temperature": 1.0} | header
             if header["version"] == VERSION:
                 _check_header(header)
                 _check_arrays(arrays)
                 model = _restore(cls, header["parameters"], arrays)
-                vars(model).update({k + "_": header[k] for k in _CHOSEN if header[k] is not None})
-                return model, _layout(header, arrays)
-        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+                kept = (key for key in (*_CHOSEN, "metadata") if header[key] is not None)
+                vars(model).update({key + "_": header[key] for key in kept})
+                return model
+        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
             if limits.is_out_of_memory(error):
                 raise
             raise _damaged(path, error) from error
@@ -88,21 +92,14 @@ def _damaged(path: str | os.PathLike[str], error: Exception) -> ValueError:
     return ValueError(f"{path} is not a saved model, or is damaged: {cause}")
 
 
-def _layout(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Layout:
-    first, names = header["first_index"], arrays.get("feature_names")
-    return Layout(
-        first_index=None if first is None else int(first),
-        label=header["label"],
-        names=None if names is None else names.astype(str).tolist(),
-    )
-
-
 def _check_header(header: dict[str, Any]) -> None:
-    if header["first_index"] not in (None, 0, 1):
-        raise ValueError(f"its first_index is {header['first_index']!r}")
-    for key, types in {"label": (str,), **_CHOSEN}.items():
+    for key, types in _CHOSEN.items():
         if header[key] is not None and not isinstance(header[key], types):
             raise ValueError(f"its {key} is {header[key]!r}")
+    if not 0 < header["temperature"] < np.inf:
+        raise ValueError(f"its temperature is {header['temperature']!r}")
+    if not isinstance(header["metadata"], dict):
+        raise ValueError(f"its metadata is {header['metadata']!r}")
 
 
 def _check_arrays(arrays: dict[str, np.ndarray]) -> None:
@@ -113,11 +110,9 @@ def _check_arrays(arrays: dict[str, np.ndarray]) -> None:
     for name in ("coef", "intercept", *(key for key in arrays if key.startswith(_LOSS))):
         if not np.isfinite(arrays[name]).all():
             raise ValueError(f"{name} holds NaN or infinity")
-    classes, features = arrays["classes"], arrays["coef"].shape[1]
+    classes = arrays["classes"]
     if classes.ndim != 1 or len(classes) < 2 or not (classes[:-1] < classes[1:]).all():
         raise ValueError("classes must be two or more labels, sorted and distinct")
-    if "feature_names" in arrays and arrays["feature_names"].shape != (features,):
-        raise ValueError(f"it has {arrays['feature_names'].size} names for {features} features")
 
 
 def _check_net_size(model: Any, arrays: dict[str, np.ndarray]) -> None:
@@ -130,11 +125,12 @@ def _check_net_size(model: Any, arrays: dict[str, np.ndarray]) -> None:
 
 
 def _restore(cls: type, parameters: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(parameters["class_weight"], list):
-        parameters["class_weight"] = dict(parameters["class_weight"])
+    for name in _MAPPINGS:
+        if isinstance(parameters.get(name), list):
+            parameters[name] = dict(parameters[name])
     model = cls(**parameters)
     model._validate_params()
-    with torch.random.fork_rng(devices=[]):
+    with DrawingFrom(torch.Generator()):
         _check_net_size(model, arrays)
         model.classes_ = arrays["classes"]
         criterion = model._new_loss("reference" if model.backend == "reference" else "auto")
@@ -148,6 +144,20 @@ def _restore(cls: type, parameters: dict[str, Any], arrays: dict[str, np.ndarray
     model.loss_curve_ = arrays["loss_curve"].tolist()
     model.validation_curve_ = arrays["validation_curve"].tolist()
     model.n_iter_ = len(model.loss_curve_)
-    if "feature_names" in arrays:
-        model.feature_names_in_ = arrays["feature_names"].astype(object)
+    _restore_columns(model, arrays)
     return model
+
+
+def _restore_columns(model: Any, arrays: dict[str, np.ndarray]) -> None:
+    model._encoding = None
+    if "columns" in arrays:
+        from .._columns import encoding
+
+        model._encoding = json.loads(arrays["columns"].tobytes())
+        if (width := encoding.width(model._encoding)) != model.n_features_in_:
+            raise ValueError(f"its columns give {width} features, not {model.n_features_in_}")
+        model.n_features_in_ = len(model._encoding)
+    if (names := arrays.get("feature_names")) is not None:
+        if names.shape != (model.n_features_in_,):
+            raise ValueError(f"it has {names.size} names for {model.n_features_in_} features")
+        model.feature_names_in_ = names.astype(object)

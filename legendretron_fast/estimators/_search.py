@@ -18,7 +18,6 @@ from .._train.loop import DivergedError, Recipe
 from ..modules.noisy import NoisyLabelLoss
 from ._problem import Problem
 
-SEARCHED_SCALINGS = ("standard", "shared")
 FOLDS = 5
 _FEWEST_ROWS = 32  # that can be held out. With fewer, a search would follow chance.
 _ENOUGH_HELD, _MOST_HELD = 500, 4000
@@ -32,9 +31,9 @@ _MARGIN = 0.02  # nats by which a later scaling must beat the first
 _DIVERGED = 1e3  # nats, which any model beats
 _SCORES_PER_CHUNK = 2**21
 
-_SHARPNESS = 2.0 ** torch.arange(-4, 6.5, 0.5)
-_AS_FITTED = int(_SHARPNESS.log().abs().argmin())
-_RANDOM_SHARES = torch.tensor([0.002, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8])
+SHARPNESS = 2.0 ** torch.arange(-4, 6.5, 0.5)
+_AS_FITTED = int(SHARPNESS.log().abs().argmin())
+RANDOM_SHARES = torch.tensor([0.002, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8])
 _FITTED_SHARE = 0.1  # of the verdict, so that of equally accurate models the calibrated one wins
 
 
@@ -47,6 +46,11 @@ class _Setting(NamedTuple):
     scaling: str
     rung: int  # the decay is 4 ** rung / rows
     epochs: int
+
+
+def scalings_for(scaled: bool) -> tuple[str, ...]:
+    """Those to try, the default first. Standardising categories and words inflates the rare ones."""
+    return ("none",) if scaled else ("standard", "shared")
 
 
 def deal(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -78,7 +82,7 @@ def evenly(recipe: Recipe, rows: int) -> Recipe:
     return recipe._replace(batch_size=math.ceil(rows / math.ceil(rows / recipe.batch_size)))
 
 
-def _chances(scores: Tensor, labels: np.ndarray, criterion: nn.Module) -> Tensor:
+def chances_of(scores: Tensor, labels: np.ndarray, criterion: nn.Module) -> Tensor:
     """Each row's probability of its label, at each sharpness.
 
     A loss that models the noise has its confusions counted. Otherwise the verdict would go to the
@@ -91,7 +95,7 @@ def _chances(scores: Tensor, labels: np.ndarray, criterion: nn.Module) -> Tensor
         sources, rates = sources.long().clamp(min=0), rates / (1 - floor * scores.shape[1])[:, None]
     scores = scores - scores.amax(1, keepdim=True)
     # The clamp keeps exp from its slow subnormal results.
-    sharpened = ((scores * sharpness).clamp_(min=-60).exp_() for sharpness in _SHARPNESS)
+    sharpened = ((scores * sharpness).clamp_(min=-60).exp_() for sharpness in SHARPNESS)
     return torch.stack([(e.gather(1, sources) * rates).sum(1) / e.sum(1) for e in sharpened])
 
 
@@ -101,7 +105,7 @@ def _row_losses(chances: Tensor, classes: int, shares: np.ndarray) -> np.ndarray
     Accuracy on a few noisy rows is too coarse to choose by. The plain log loss is smooth, but
     blames a strong decay for being unsure, and a good model for the wrong labels.
     """
-    random = _RANDOM_SHARES[:, None, None]
+    random = RANDOM_SHARES[:, None, None]
     losses = -((1 - random) * chances + random / classes).log().numpy()
     means = losses @ shares.astype(np.float32)
     best = losses[np.unravel_index(means.argmin(), means.shape)]
@@ -117,11 +121,10 @@ class _Trials:
         problem: Problem,
         recipe: Recipe,
         folds: list[np.ndarray],
-        seed: int,
         on_trial: Callable[[], object],
     ) -> None:
         self.problem, self.recipe, self.folds = problem, recipe, folds
-        self.seed, self.on_trial = seed, on_trial
+        self.on_trial = on_trial
         self.rows, self.classes = len(problem.labels), int(problem.labels.max()) + 1
         weights = problem.weights[np.concatenate(folds)]
         self.shares = weights / weights.sum()
@@ -142,7 +145,6 @@ class _Trials:
         problem, (scaling, recipe) = self.problem, self.choice(setting)
         chances = []
         for held in self.folds:
-            torch.default_generator.manual_seed(self.seed)  # so only the settings differ
             learner = problem.learner(scaling)
             try:
                 problem.train(learner, scaling, evenly(recipe, self.rows - len(held)), without=held)
@@ -150,7 +152,7 @@ class _Trials:
                 return np.full(len(self.shares), _DIVERGED)
             for part in gen_batches(len(held), max(1, _SCORES_PER_CHUNK // self.classes)):
                 scores = problem.scores(learner, scaling, held[part])
-                chances.append(_chances(scores, problem.labels[held[part]], learner.criterion))
+                chances.append(chances_of(scores, problem.labels[held[part]], learner.criterion))
         return _row_losses(torch.cat(chances, 1).nan_to_num(0), self.classes, self.shares)
 
     def gain(self, old: _Setting, new: _Setting) -> tuple[float, float]:
@@ -192,20 +194,21 @@ class _Trials:
 
 
 @contextlib.contextmanager
-def _trials(problem: Problem, recipe: Recipe, seed: int, verbose: bool) -> Iterator[_Trials | None]:
-    """None for a tiny set. torch's generator is put back, so no later fit depends on the trials."""
-    folds = validation_folds(problem.labels, np.random.default_rng(seed))
-    bar = tqdm(desc="choosing the decay", unit=" trials", disable=not verbose, leave=False)
-    with bar, torch.random.fork_rng(devices=[]):
-        yield _Trials(problem, recipe, folds, seed, bar.update) if folds else None
+def _trials(problem: Problem, recipe: Recipe, verbose: bool) -> Iterator[_Trials | None]:
+    """None for a tiny set."""
+    folds = validation_folds(problem.labels, np.random.default_rng(problem.seed))
+    with tqdm(desc="choosing the decay", unit=" trials", disable=not verbose, leave=False) as bar:
+        yield _Trials(problem, recipe, folds, bar.update) if folds else None
 
 
-def short_search(problem: Problem, recipe: Recipe, seed: int, verbose: bool = False) -> Choice:
+def short_search(
+    problem: Problem, recipe: Recipe, scalings: Sequence[str], verbose: bool = False
+) -> Choice:
     """The scaling and the decay for a recipe that is short already."""
-    with _trials(problem, recipe, seed, verbose) as trials:
+    with _trials(problem, recipe, verbose) as trials:
         if trials is None:
-            return Choice(SEARCHED_SCALINGS[0], recipe)
-        best = trials.best_of_length(trials.short_epochs(), SEARCHED_SCALINGS)
+            return Choice(scalings[0], recipe)
+        best = trials.best_of_length(trials.short_epochs(), scalings)
     return trials.choice(best._replace(epochs=recipe.epochs))
 
 
@@ -213,13 +216,12 @@ def search(
     problem: Problem,
     recipe: Recipe,
     scalings: Sequence[str],
-    seed: int,
     *,
     may_shorten: bool,
     verbose: bool = False,
 ) -> Choice:
     """The best of `scalings` and the recipe for it, or for a tiny set the first and `recipe`."""
-    with _trials(problem, recipe, seed, verbose) as trials:
+    with _trials(problem, recipe, verbose) as trials:
         if trials is None:
             return Choice(scalings[0], recipe)
         short = trials.best_of_length(trials.short_epochs(), scalings)

@@ -9,25 +9,24 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import (
-    Tags,
-    check_random_state,
-)
+from sklearn.utils import Tags, check_random_state, check_X_y
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import nn
 from tqdm.auto import tqdm
 
+from .._files import limits
 from .._options import BACKENDS
 from .._train import named_losses
 from .._train.loop import PAPER_RECIPE, SCALINGS, Linear, Recipe
-from . import _saved
+from . import _frames, _saved
+from ._calibration import cross_fitted_temperature, temperature_on
 from ._features import Scaling
-from ._fitted import INPUT, Fitted
+from ._fitted import INPUT, Fitted, has_probabilities
 from ._fitting import EarlyStopping, class_weights, default_recipe, hold_out
 from ._problem import Problem
-from ._search import SEARCHED_SCALINGS, Choice, evenly, search
+from ._search import Choice, evenly, scalings_for, search
 
 
 class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
@@ -48,6 +47,11 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         scaling: "standard", "shared" (centre, and divide all features by one number), "max" (divide
             by each feature's largest magnitude) or "none". None is the recipe's. A sparse matrix
             stays sparse and gives the same model as a dense one.
+        temperature: the probabilities are raised to the power 1 / temperature. With None it is
+            chosen on held-out rows if the decay is, and is otherwise 1.
+        columns: the kind of any of a DataFrame's columns: "number", "category", "text", or "id",
+            which leaves it out. The others are told by their contents.
+        embed: the name or folder of a sentence encoder for the text, in place of TF-IDF.
         class_weight: "balanced", or a weight for each label.
         early_stopping, validation_fraction, n_iter_no_change: hold out that share of the rows, stop
             once their loss has not fallen for that many epochs, and keep the best epoch.
@@ -58,9 +62,10 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
 
     Attributes:
         classes_: the sorted labels.
-        coef_, intercept_: the logits are `X @ coef_.T + intercept_`, on unscaled features.
+        coef_, intercept_: the logits are `encode(X) @ coef_.T + intercept_`.
         loss_: the trained loss module, in float64, which turns logits into probabilities.
-        weight_decay_, scaling_, learning_rate_, batch_size_: what the fit used.
+        weight_decay_, scaling_, learning_rate_, batch_size_, temperature_: what the fit used.
+        metadata_: what `save` was given, in a loaded model. A fit empties it.
         n_iter_: the epochs run.
         loss_curve_, validation_curve_: the loss by epoch; the second is empty without early
             stopping.
@@ -84,6 +89,11 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         (0.1, ('cat', 'dog'))
         >>> int((model.label_quality(X, y) < 0.5).sum())
         60
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"weight": X[:, 0], "swims": np.where(truth == 2, "yes", "no")})
+        >>> mixed = LegendreTronClassifier(weight_decay=0.01, epochs=5).fit(table, y)
+        >>> mixed.columns_, mixed.encode(table).shape
+        ({'weight': 'number', 'swims': 'category'}, (600, 3))
         >>> model.save("pets.model")
         >>> LegendreTronClassifier.load("pets.model").weight_decay_ == model.weight_decay_
         True
@@ -98,6 +108,9 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         "learning_rate": [Interval(Real, 0, None, closed="neither"), None],
         "weight_decay": [Interval(Real, 0, None, closed="left"), None],
         "scaling": [StrOptions(set(SCALINGS)), None],
+        "temperature": [Interval(Real, 0, None, closed="neither"), None],
+        "columns": [dict, None],
+        "embed": [str, None],
         "class_weight": [StrOptions({"balanced"}), dict, None],
         "early_stopping": ["boolean"],
         "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
@@ -119,6 +132,9 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         learning_rate: float | None = None,
         weight_decay: float | None = None,
         scaling: str | None = None,
+        temperature: float | None = None,
+        columns: dict[Any, str] | None = None,
+        embed: str | None = None,
         class_weight: str | dict[Any, float] | None = None,
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
@@ -136,6 +152,9 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
         self.scaling = scaling
+        self.temperature = temperature
+        self.columns = columns
+        self.embed = embed
         self.class_weight = class_weight
         self.early_stopping = early_stopping
         self.validation_fraction = validation_fraction
@@ -145,19 +164,36 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # What a pickle of release 0.1.0 lacks.
+        added: dict[str, Any] = dict.fromkeys(("temperature", "columns", "embed"))
+        if "coef_" in state:
+            added |= {"temperature_": 1.0, "metadata_": {}, "_encoding": None}
+        super().__setstate__(added | state)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.classifier_tags.multi_class = not named_losses.is_binary(self.loss)
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LegendreTronClassifier":
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        monitor: Callable[[int], object] | None = None,
+    ) -> "LegendreTronClassifier":
         """Train a new model.
 
         Args:
-            X: an array, a DataFrame or a sparse matrix, (rows, features).
+            X: an array, a DataFrame or a sparse matrix, (rows, features). A DataFrame may have
+                categories, text and missing cells.
             y: labels of any type, (rows).
             sample_weight: None, or weights of at least 0, (rows).
+            monitor: called with the number of epochs done, when the model predicts as it is then.
+                A true result ends the training.
 
         Returns:
             The estimator.
@@ -166,30 +202,25 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
             ValueError: a feature is not finite, there is one class, every weight is 0, an argument
                 of the estimator is wrong, or the loss diverged.
         """
-        return self._fit(X, y, sample_weight)
-
-    def _fit(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        monitor: Callable[[int], object] | None = None,
-    ) -> "LegendreTronClassifier":
-        """`monitor` is told of each epoch done, and may predict with the model as it is then."""
         self._validate_params()
         if hasattr(self, "coef_"):  # a fit that fails must not leave half of an older one
             delattr(self, "coef_")
-        X, y = validate_data(self, X, y, **INPUT)
-        labels, weights = self._encode(X, y, sample_weight)
+        self._encoding = _frames.fit(X, self.columns, self.embed)
+        self.metadata_: dict[str, Any] = {}
+        if self._encoding is None:
+            X, y = validate_data(self, X, y, **INPUT)
+        else:
+            validate_data(self, X, y, skip_check_array=True)
+            X, y = check_X_y(_frames.transform(self._encoding, X), y, **INPUT)
+        labels, weights = self._labels(X, y, sample_weight)
+        if self._encoding is not None:  # a few columns of text can ask for a vast model
+            limits.check_model("the encoded table", X.shape[1], len(self.classes_))
         if not weights.all():
             X, labels, weights = X[weights > 0], labels[weights > 0], weights[weights > 0]
-        rng = check_random_state(self.random_state)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(rng.randint(2**31 - 1)))
-            self._train(X, labels, weights, rng, monitor)
+        self._train(X, labels, weights, check_random_state(self.random_state), monitor)
         return self
 
-    def _encode(self, X: Any, y: np.ndarray, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _labels(self, X: Any, y: np.ndarray, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
         """Set `classes_`, and give each row's class index and weight."""
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
@@ -224,13 +255,14 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         fewer = named_losses.is_binary(self.loss) or named_losses.fixed_classes(criterion)
         return len(self.classes_) - fewer
 
-    def _problem(self, X: Any, labels: np.ndarray, weights: np.ndarray) -> Problem:
+    def _problem(self, X: Any, labels: np.ndarray, weights: np.ndarray, seed: int) -> Problem:
         paper = self.recipe == "paper"
         return Problem(
             *(X, labels, weights),
             new_loss=lambda: self._new_loss(self.backend),
             logit_count=self._logit_count,
             dtype=getattr(torch, self.dtype or ("float64" if paper else X.dtype.name)),
+            seed=seed,
             device="cuda" if self.backend == "triton" and torch.cuda.is_available() else "cpu",
             binary=named_losses.is_binary(self.loss),
             padded=paper and named_losses.entry(self.loss).paper_pads,
@@ -241,13 +273,14 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         recipe = self._recipe(problem.weights)
         if self.recipe == "paper":
             return Choice(self.scaling or "none", recipe)
+        scalings = (
+            [self.scaling] if self.scaling else scalings_for(_frames.is_scaled(self._encoding))
+        )
         if self.weight_decay is not None:
-            return Choice(self.scaling or "standard", recipe)
+            return Choice(scalings[0], recipe)
         recipe = recipe if self.batch_size else evenly(recipe, len(problem.labels))
-        scalings = [self.scaling] if self.scaling else SEARCHED_SCALINGS
         free = self.epochs is None and self.learning_rate is None and not self.early_stopping
-        seed = torch.initial_seed()
-        return search(problem, recipe, scalings, seed, may_shorten=free, verbose=self.verbose)
+        return search(problem, recipe, scalings, may_shorten=free, verbose=self.verbose)
 
     def _train(
         self,
@@ -257,18 +290,23 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         rng: np.random.RandomState,
         monitor: Callable[[int], object] | None,
     ) -> None:
-        validation = None
+        seed, validation = int(rng.randint(2**31 - 1)), None
         if self.early_stopping:
             held = hold_out(labels, self.validation_fraction, rng)
             validation = X[held], labels[held], weights[held]
             X, labels, weights = X[~held], labels[~held], weights[~held]
-        problem = self._problem(X, labels, weights)
-        kind, recipe = self._choose(problem)
+        problem = self._problem(X, labels, weights, seed)
+        kind, recipe = choice = self._choose(problem)
+        searched = self.recipe == "default" and self.weight_decay is None
+        calibrates = searched and self.temperature is None and has_probabilities(self)
+        self.temperature_ = float(self.temperature or 1)
+        if calibrates and validation is None:
+            self.temperature_ = cross_fitted_temperature(problem, choice)
         self.scaling_, self.weight_decay_ = kind, float(recipe.weight_decay)
         self.learning_rate_, self.batch_size_ = float(recipe.learning_rate), int(recipe.batch_size)
 
         scaling, learner = problem.scaled(kind)[0], problem.learner(kind)
-        linear, model, criterion = learner
+        linear, model, criterion, _ = learner
         stopping = None
         if validation is not None:
             rows = scaling.apply(validation[0], problem.dtype, problem.device)
@@ -279,8 +317,8 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
             bar.update()
             if monitor is not None:
                 self._keep(scaling, linear, criterion)
-                monitor(done)
-            return stopping is not None and stopping.epochs_since_best() >= self.n_iter_no_change
+            stale = stopping is not None and stopping.epochs_since_best() >= self.n_iter_no_change
+            return bool(monitor is not None and monitor(done)) or stale
 
         with tqdm(total=recipe.epochs, unit="epoch", disable=not self.verbose, leave=False) as bar:
             self.loss_curve_ = problem.train(
@@ -288,8 +326,10 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
             )
         self.n_iter_ = len(self.loss_curve_)
         self.validation_curve_ = [] if stopping is None else stopping.losses
-        if stopping is not None:
+        if stopping is not None and validation is not None:
             stopping.restore()
+            if calibrates:
+                self.temperature_ = temperature_on(problem, [(learner, rows, *validation[1:])])
         self._keep(scaling, linear, criterion)
 
     def _keep(self, scaling: Scaling, linear: Linear, criterion: Any) -> None:
@@ -302,18 +342,19 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         self.loss_.reduction = "mean"
         self.loss_.backend = "reference" if self.backend == "reference" else "auto"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], metadata: dict[str, Any] | None = None) -> None:
         """Write the fitted model atomically, in the format of `legendretron-fast train --save`.
 
         Args:
             path: the file to write or replace.
+            metadata: anything that JSON holds, to come back as `metadata_`. None keeps that.
 
         Raises:
             ValueError: the model is not fitted.
             OSError: the file cannot be written.
         """
         check_is_fitted(self)
-        _saved.write(path, self)
+        _saved.write(path, self, self.metadata_ if metadata is None else metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "LegendreTronClassifier":
@@ -329,4 +370,4 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
             ValueError: the file is damaged, is no model, or comes from a later release.
             OSError: it cannot be read.
         """
-        return _saved.read(path, cls)[0]
+        return _saved.read(path, cls)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from legendretron_fast._train import files
-from legendretron_fast._train.data import Layout
+from legendretron_fast._files import files
+from legendretron_fast._files.data import Layout
 
 CLEAN = "1 1:0.5 3:-2\n-1 2:1e-3\n7\n1 1:1 2:2 3:3\n"
 X = [[0.5, 0, -2], [0, 0.001, 0], [0, 0, 0], [1, 2, 3]]

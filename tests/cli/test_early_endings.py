@@ -10,7 +10,7 @@ import pytest
 
 import legendretron_fast
 from legendretron_fast import _interrupts
-from legendretron_fast._train.atomic import replacing
+from legendretron_fast._files.atomic import replacing
 from legendretron_fast.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and pipes")

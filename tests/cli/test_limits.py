@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from legendretron_fast._train import files, limits, npz, text
+from legendretron_fast._files import files, limits, npz, text
 from legendretron_fast.cli import main
 from legendretron_fast.estimators import LegendreTronClassifier, _fitted, _problem
 

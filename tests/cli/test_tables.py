@@ -11,9 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from legendretron_fast._train import files, limits
-from legendretron_fast._train.data import Layout
-from legendretron_fast._train.tables.table import Request
+from legendretron_fast._files import files, limits
+from legendretron_fast._files.data import Layout, Request
 
 HEADER = "mass,Größe,label\n"
 BODY = "0.5,1234.5,café\n-2,0.001,007\n3,4,NA\n1e-3,20000.25,1e3\n"

@@ -26,6 +26,8 @@ LAYERS = [
     "margin",
     "distributed",
     "_train",
+    "_files",
+    "_columns",
     "estimators",
     "huggingface",
     "_benchmark",

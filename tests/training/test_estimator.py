@@ -154,7 +154,7 @@ def test_early_stopping_keeps_the_best_epoch():
     model = quick(early_stopping=True, n_iter_no_change=4, weight_decay=0, learning_rate=0.01)
     model.set_params(validation_fraction=0.3, epochs=200)
     by_epoch = []
-    model._fit(X, y, monitor=lambda _: by_epoch.append(model.predict_proba(X)))
+    model.fit(X, y, monitor=lambda _: by_epoch.append(model.predict_proba(X)))
     best = int(np.argmin(model.validation_curve_))
     assert model.n_iter_ == best + 5 == len(model.loss_curve_) < 200
     np.testing.assert_array_equal(model.predict_proba(X), by_epoch[best])

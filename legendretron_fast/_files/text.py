@@ -6,7 +6,9 @@ import io
 import json
 import lzma
 import os
+import re
 import stat
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -142,3 +144,10 @@ def lines(blocks: Iterable[str]) -> Iterator[str]:
         pieces.append(rest)
     if last := "".join(pieces):
         yield last
+
+
+def spelling(word: str, exact_up_to: int = 1) -> str:
+    """What is the same in `Cat` and `cat.`, or in `1` and `+1.0`. `A` and `a` are often two codes."""
+    word = " ".join(unicodedata.normalize("NFKC", word).split())
+    word = re.sub(r"^\+?(-?\d+)([.,]0{1,2})?$", r"\1", word).rstrip(".") or word
+    return word.casefold() if len(word) > exact_up_to else word

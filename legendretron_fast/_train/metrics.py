@@ -1,6 +1,6 @@
 """How good a classifier's probabilities are."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,7 @@ class Outcomes(NamedTuple):
         return cls(of_label, p.max(1), classes[p.argmax(1)] == y)
 
     @classmethod
-    def of_model(cls, model: Any, X: Any, y: np.ndarray) -> "Outcomes":
-        """This never holds the probabilities of all the rows at once."""
-        chunks = zip(model._probabilities(X), model._chunks(X), strict=True)
-        parts = [cls.of(p, model.classes_, y[rows]) for p, rows in chunks]
+    def joined(cls, parts: list["Outcomes"]) -> "Outcomes":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def log_loss(self) -> float:

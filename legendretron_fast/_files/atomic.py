@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,9 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot write {path}: it is not a regular file")
+    # By its mode too, since the system lets root write anything.
+    if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+        raise PermissionError(f"cannot write {path}: it is read-only")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     if not os.access(target.parent, os.W_OK):
@@ -30,6 +34,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     with unwinding():
         try:
             with open(scratch, "xb") as file:
+                if target.exists():  # first, so that a private model is never open to others
+                    shutil.copymode(target, scratch)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

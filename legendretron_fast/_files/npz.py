@@ -12,8 +12,10 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from . import limits
+from .data import Data, Layout
 
 MAGIC = b"PK\x03\x04"
+_SPREADSHEETS = "xl/workbook.xml", "xl/workbook.bin", "content.xml", "Index/Document.iwa"
 _DIRECTORY_ENTRY = b"PK\x01\x02"
 _HEADER_BYTES = 2**14  # numpy refuses a longer header, but only after it has read all of it
 # zipfile would expand the other methods without any bound.
@@ -116,3 +118,34 @@ def read(
             with archive.open(members[name]) as member:
                 arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
     return arrays, list(members)
+
+
+def read_data(file: BinaryIO, path: str, model: Layout | None) -> Data:
+    try:
+        arrays, names = read(file, path, ("X", "y"))
+    except ObjectsError as error:
+        raise ValueError(f"{path} must hold plain numbers or strings: {error}") from error
+    except UnreadableError as error:
+        raise ValueError(f"{path} is damaged or cut short: {error}") from error
+    if any(name in names for name in _SPREADSHEETS):
+        raise ValueError(
+            f"{path} is a spreadsheet's workbook. Save the sheet as CSV, and give that"
+        )
+    if "X" not in arrays:
+        raise ValueError(
+            f"{path} must hold arrays X and y, but holds {names[:20]}. "
+            "If it is a zipped table or LIBSVM text, unzip it first"
+        )
+    X, y = arrays["X"], arrays.get("y")
+    if X.ndim != 2 or not X.size or X.dtype.kind not in "biuf":
+        raise ValueError(f"{path}: X must be numbers, rows × features; got {X.dtype} {X.shape}")
+    if y is not None and y.shape not in (X.shape[:1], (len(X), 1)):
+        raise ValueError(f"{path}: y must have shape ({len(X)},), as X has; got {y.shape}")
+    if model is not None and X.shape[1] != model.width:
+        raise ValueError(f"{path} has {X.shape[1]} features, but the model has {model.width}")
+    if not np.isfinite(X).all():
+        row, column = np.unravel_index(np.isfinite(X).argmin(), X.shape)
+        raise ValueError(f"{path}: X[{row}, {column}] is {X[row, column]}, and must be finite")
+    if y is not None and y.dtype.kind in "cV":
+        raise ValueError(f"{path}: y must be whole numbers or strings; got {y.dtype}")
+    return Data(X, None if y is None else y.ravel(), 1 + np.arange(len(X)), Layout(X.shape[1]))

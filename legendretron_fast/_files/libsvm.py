@@ -8,10 +8,14 @@ import numpy as np
 from scipy import sparse
 from sklearn.datasets import load_svmlight_file
 
-from . import limits
+from . import limits, text
+from .data import Data, Layout, Request
 
 # Word processors and web pages put these in place of a minus sign, or leave them unseen.
 _TYPOGRAPHY = {0x2212: "-", 0x2013: "-", 0xFEFF: None, 0x200B: None}
+# A dense batch is faster than a sparse one down to about this density.
+_DENSE_FROM, _ALWAYS_DENSE_ENTRIES = 0.05, 2**20
+_PATTERN_WIDTH, _PATTERN_ROWS = 512, 20
 _ALONE = re.compile(r"([^,;|]*:[^,;|]*|[-+\d.eE]+)$")  # a line of one value, or of one label
 
 
@@ -32,8 +36,8 @@ def likeness(head: str) -> float:
 class Lines:
     """Feeds tidy lines to scikit-learn's parser, and knows which line each row came from."""
 
-    def __init__(self, text: Iterable[str], path: str) -> None:
-        self.text, self.path = text, path
+    def __init__(self, lines: Iterable[str], path: str) -> None:
+        self.text, self.path = lines, path
         self.numbers = array("q")
         self.labelled = bytearray()
         self.tokens: list[str] = []
@@ -86,9 +90,9 @@ class Lines:
         return X, y.astype(np.int64)
 
 
-def _is_number(text: str) -> bool:
+def _is_number(token: str) -> bool:
     try:
-        float(text.encode())
+        float(token.encode())
     except ValueError:
         return False
     return True
@@ -113,37 +117,66 @@ def _diagnose(tokens: list[str]) -> str | None:
     return None
 
 
-def first_index(
-    X: sparse.csr_array,
-    lines: Lines,
-    given: int | None,
-    flag: str,
-    features: int | None,
-    trained_from: int | None,
-) -> int:
+def _usage(X: sparse.csr_array) -> list[float]:
+    """The share of the rows that have each of the first indices."""
+    counts = np.bincount(X.indices[X.indices < _PATTERN_WIDTH], minlength=_PATTERN_WIDTH)
+    return (counts / X.shape[0]).round(2).tolist()
+
+
+def _first_index(X: sparse.csr_array, lines: Lines, request: Request, model: Layout | None) -> int:
     """Where the file's indices start. A file that seems shifted against the model's is refused."""
-    zeros = np.flatnonzero(X.indices == 0)
-    has_zero = len(zeros) > 0
-    if given is not None:
-        if given == 1 and has_zero:
+    zeros, flag = np.flatnonzero(X.indices == 0), f"{request.prefix}first-index"
+    if request.first_index is not None:
+        if request.first_index == 1 and len(zeros):
             raise lines.error_at(X, zeros[0], f"it has index 0, but {flag} is 1")
-        return given
-    if trained_from is None:
-        return 0 if has_zero else 1
-    if trained_from == 1 and has_zero:
-        raise lines.error_at(
-            X,
-            zeros[0],
+        return request.first_index
+    if model is None or model.first_index is None:
+        return 0 if len(zeros) else 1
+    if model.first_index == 1 and len(zeros):
+        cause = (
             "it has index 0, but the training file counted features from 1. If this file counts "
-            f"from 0, give {flag} 0; if both do, train with --first-index 0",
+            f"from 0, give {flag} 0; if both do, train with --first-index 0"
         )
-    if trained_from == 0 and not has_zero:
-        # Counted from 1, this is the model's last feature, whatever other features follow it.
-        for entry in np.flatnonzero(X.indices == features)[:1]:
-            raise lines.error_at(
-                X,
-                entry,
-                f"this file has index {features} and no index 0, but the training file counted its "
-                f"{features} features from 0. Say where this one starts with {flag} 0 or 1",
+        raise lines.error_at(X, zeros[0], cause)
+    # Counted from 1, this is the model's last feature, whatever other features follow it.
+    for entry in np.flatnonzero(X.indices == model.width)[: model.first_index == len(zeros) == 0]:
+        cause = (
+            f"this file has index {model.width} and no index 0, but the training file counted its "
+            f"{model.width} features from 0. Say where this one starts with {flag} 0 or 1"
+        )
+        raise lines.error_at(X, entry, cause)
+    # Feature 0 may be 0 in every row, as an image's corner is. Then only the pattern shows a shift.
+    if model.usage and X.shape[0] >= _PATTERN_ROWS:
+        theirs, ours = (np.pad(usage, (1, 1)) for usage in (model.usage, _usage(X)))
+        lower, same, higher = (np.square(np.roll(ours, k) - theirs)[:-2].sum() for k in (1, 0, -1))
+        if min(lower, higher) < same / 4:
+            cure = (
+                f"give {flag} 0"
+                if lower < higher
+                else f"give {flag} 1 and train with --first-index 0"
             )
-    return trained_from
+            raise ValueError(
+                f"{lines.path} uses the training file's indices shifted by one. To match them, "
+                f"{cure}. If it is not shifted, give {flag} {model.first_index}"
+            )
+    return model.first_index
+
+
+def read(blocks: Iterable[str], path: str, request: Request, model: Layout | None) -> Data:
+    lines = Lines(text.lines(blocks), path)
+    X, y = lines.parse(need_features=model is None)
+    first = _first_index(X, lines, request, model)
+    in_doubt = request.first_index is None and first == 0 and bool(X.indices.all())
+    X, notes, usage = X[:, first:], [], _usage(X)
+    width, values = X.shape[1] if model is None else model.width, X.count_nonzero()
+    X.resize(X.shape[0], width)
+    if dropped := values - X.count_nonzero():
+        flag = f"{request.prefix}first-index"
+        doubt = f". It has no index 0, yet is read from 0: if it counts from 1, give {flag} 1"
+        notes.append(
+            f"{path} has {dropped:,} values in features beyond the {width:,} of the training file; "
+            f"they are ignored{doubt if in_doubt else ''}"
+        )
+    if X.shape[0] * width <= max(_ALWAYS_DENSE_ENTRIES, X.nnz / _DENSE_FROM):
+        X = X.toarray()
+    return Data(X, y, np.asarray(lines.numbers), Layout(width, first, usage=usage), notes)

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .. import limits
-from .numbers import LISTS
+from . import limits
 from .table import Table
 
+LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 _BATCH_ROWS = 8192
 
 
@@ -44,7 +44,11 @@ def _check_size(footer: pq.FileMetaData, path: str) -> None:
 def _pieces(source: pq.ParquetFile, name: str, path: str) -> Iterator[pa.Array]:
     with _damage(path):
         for batch in source.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False):
-            yield batch[name]
+            values = batch[name]
+            if isinstance(values.type, pa.UuidType):
+                values = pa.array([uuid and str(uuid) for uuid in values.to_pylist()], pa.string())
+            # A tensor of a fixed shape is stored as a list of its entries.
+            yield values.storage if isinstance(values, pa.ExtensionArray) else values
 
 
 def read(file: io.BufferedReader, path: str) -> Table:

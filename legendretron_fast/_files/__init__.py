@@ -1,0 +1,1 @@
+"""Reading data files, and writing any file whole. See docs/training.md."""

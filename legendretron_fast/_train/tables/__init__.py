@@ -1,1 +1,0 @@
-"""CSV and Parquet files: their named columns, as features and labels."""

@@ -1,0 +1,97 @@
+"""From held-out probabilities and labels to each row's true class. See docs/audit.md.
+
+A row's true class has the probabilities q ∝ p ** sharpness. Class k gets the label y at the rate
+T[k, y]. So a label's likelihood is Σ q[k] T[k, y], and Bayes' rule gives the true class.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import xlogy
+
+CANDIDATES = 16  # the likeliest other classes that are kept of a row, so that memory follows rows
+_TINY = 1e-30
+_SURE = 0.5  # the share of a class's rows, the surest, from which its rates are counted
+_PRIOR_ROWS = 10  # with the rates of the whole set, added to each class
+_LEAST_SHARE, _LEAST_NATS = 0.05, 3  # of the labels' entropy that a model must explain
+
+
+class Rows(NamedTuple):
+    """For each row, its label's class and then the likeliest others, with their probabilities.
+
+    The last column of `p` is the mean of all the classes that are left.
+    """
+
+    classes: np.ndarray
+    p: np.ndarray
+
+    @classmethod
+    def of(cls, chunks: Iterable[tuple[np.ndarray, np.ndarray]], labels: np.ndarray) -> "Rows":
+        """From chunks of row indices and their probabilities, which this overwrites."""
+        order, classes, kept = [], [], []
+        for rows, p in chunks:
+            given, count = labels[rows, None], min(CANDIDATES, p.shape[1] - 1)
+            own, total = np.take_along_axis(p, given, 1), p.sum(1, keepdims=True)
+            np.put_along_axis(p, given, -1, 1)
+            others = np.argpartition(-p, count - 1, 1)[:, :count]
+            named = np.hstack([own, np.take_along_axis(p, others, 1)])
+            rest = (total - named.sum(1, keepdims=True)) / max(p.shape[1] - 1 - count, 1)
+            order.append(rows)
+            classes.append(np.hstack([given, others]))
+            kept.append(np.hstack([named, rest]).clip(_TINY) / total)
+        back = np.concatenate(order).argsort()
+        return cls(np.concatenate(classes)[back], np.concatenate(kept)[back])
+
+
+class Verdict(NamedTuple):
+    suggested: np.ndarray
+    quality: np.ndarray
+    informed: bool  # the model is clearly better than chance
+
+
+def _rates(rows: Rows, count: int) -> np.ndarray:
+    """T[k, y] for each row's label y and each column k of `rows.p`, without that row's own vote."""
+    labels, named = rows.classes[:, 0], rows.p[:, :-1]
+    best = np.take_along_axis(rows.classes, named.argmax(1)[:, None], 1)[:, 0]
+    order = np.lexsort([-named.max(1), best])
+    sizes = np.bincount(best, minlength=count)
+    rank = np.empty(len(best))
+    rank[order] = np.arange(len(best)) - (sizes.cumsum() - sizes)[best[order]]
+    sure = rank < _SURE * sizes[best]
+
+    pairs, votes = np.unique(best[sure] * count + labels[sure], return_counts=True)
+    wanted = rows.classes * count + labels[:, None]
+    at = np.searchsorted(pairs, wanted).clip(max=len(pairs) - 1)
+    own = sure[:, None] & (rows.classes == best[:, None])
+    seen = np.where(pairs[at] == wanted, votes[at], 0) - own
+    totals = np.bincount(best[sure], minlength=count)[rows.classes] - own
+
+    wrong = (np.count_nonzero(best[sure] != labels[sure]) + 0.5) / (sure.sum() + 1)
+    prior = np.where(np.arange(wanted.shape[1]) == 0, 1 - wrong, wrong / (count - 1))
+    rates = (seen + _PRIOR_ROWS * prior) / (totals + _PRIOR_ROWS)
+    return np.hstack([rates, np.full((len(rates), 1), wrong / (count - 1))])
+
+
+def judge(rows: Rows, count: int) -> Verdict:
+    """`count` is the number of classes."""
+    labels, rates = rows.classes[:, 0], _rates(rows, count)
+    logs = np.log(rows.p / rows.p.max(1, keepdims=True))
+
+    def true_class(log_sharpness: float) -> np.ndarray:
+        q = np.exp(np.exp(log_sharpness) * logs)
+        q[:, -1] *= count - rows.classes.shape[1]
+        return q / q.sum(1, keepdims=True)
+
+    def loss(log_sharpness: float) -> float:
+        return -np.log((true_class(log_sharpness) * rates).sum(1)).sum()
+
+    fit = minimize_scalar(loss, bounds=(-2, 4), method="bounded", options={"xatol": 0.02})
+    sizes = np.bincount(labels)
+    entropy = -xlogy(sizes, sizes / len(labels)).sum()
+    if entropy - fit.fun < max(_LEAST_SHARE * entropy, _LEAST_NATS):
+        return Verdict(labels, rows.p[:, 0], informed=False)
+    joint = true_class(fit.x) * rates
+    suggested = np.take_along_axis(rows.classes, joint[:, :-1].argmax(1)[:, None], 1)[:, 0]
+    return Verdict(suggested, joint[:, 0] / joint.sum(1), informed=True)
