@@ -31,7 +31,7 @@ NOISES = 0.0, 0.25
 METHODS = "logistic", "default"
 
 
-def _rows(folder: Path, name: str, rng: np.random.Generator) -> tuple[Any, ...]:
+def rows_of(folder: Path, name: str, rng: np.random.Generator) -> tuple[Any, ...]:
     """Features, labels, and the indices of the training and the test rows."""
     if name in (FEW, "banking77", "cifar100n", "omniglot"):
         data = noisy_problems.read(folder, name.partition(",")[0])
@@ -48,7 +48,7 @@ def _rows(folder: Path, name: str, rng: np.random.Generator) -> tuple[Any, ...]:
 
 def run(args: argparse.Namespace, set: str, noise: float, method: str, seed: int) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
-    X, y, train, test = _rows(args.data, set, rng)
+    X, y, train, test = rows_of(args.data, set, rng)
     labels = with_label_noise(y[train], y.max() + 1, noise, rng)
     model = LegendreTronClassifier(epochs=args.epochs, random_state=seed)
     if method == "logistic":

@@ -1,11 +1,10 @@
 """How well `audit` ranks wrong labels, against cleanlab over five-fold logistic regression.
 
-It needs `pip install cleanlab`, or `--methods audit`. The times are wall times, so run it alone.
+It needs `pip install cleanlab`, or `--methods audit`.
 """
 
 import argparse
 import functools
-import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
 from sklearn.model_selection import cross_val_predict
 
-from legendretron_fast.estimators._audit import audit
+from legendretron_fast.estimators import audit
 
 # The set, the noise, and how many rows of each class are kept.
 CASES = {
@@ -28,6 +27,7 @@ CASES = {
     "Banking77, 12 rows a class, pair 20%": ("banking77", "pair 20%", 12),
     "Banking77, 12 rows a class, uniform 20%": ("banking77", "uniform 20%", 12),
     "letter, near 20%": ("letter", "near 20%", None),
+    "letter, clean": ("letter", "none", None),
 }
 METHODS = "audit", "cleanlab"
 
@@ -61,13 +61,14 @@ def _cleanlab(X: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
 
 def run(args: argparse.Namespace, case: str, method: str, seed: int) -> dict[str, Any]:
     X, labels, wrong = _rows(args.data, case, seed)
-    start, result = time.perf_counter(), {"wrong": 100 * float(wrong.mean())}
+    result = {"wrong": 100 * float(wrong.mean())}
     if method == "audit":
-        found = audit(X, labels, seed=seed)
+        found = audit(labels, features=X, random_state=seed)
         qualities, result["rate"] = [found.quality], 100 * found.noise_rate
-    else:
+    elif wrong.any():
         qualities = _cleanlab(X, labels)
-    result["seconds"] = round(time.perf_counter() - start, 2)
+    if not wrong.any():
+        return result
     precisions = [float(average_precision_score(wrong, -quality)) for quality in qualities]
     return result | {"precision": precisions[0], "best_precision": max(precisions)}
 
@@ -75,8 +76,8 @@ def run(args: argparse.Namespace, case: str, method: str, seed: int) -> dict[str
 def _line(results: experiment.Results, case: str) -> list[str]:
     ours, theirs = (results.select(case=case, method=method) for method in METHODS)
     precisions = (ours, "precision"), (theirs, "precision"), (theirs, "best_precision")
-    others = (ours, "seconds"), (theirs, "seconds"), (ours, "wrong"), (ours, "rate")
-    cells = [experiment.cell(*each, 3) for each in precisions]
+    others = (ours, "wrong"), (ours, "rate")
+    cells = [experiment.cell([r for r in runs if key in r], key, 3) for runs, key in precisions]
     return [case, *cells, *(experiment.cell(*each) for each in others)]
 
 
@@ -92,10 +93,10 @@ def main(argv: list[str] | None = None) -> None:
         for seed in range(1 if args.seeds is None else args.seeds):
             for method in args.methods:
                 results.ensure(functools.partial(run, args), case=case, method=method, seed=seed)
-    header = ["Case", "`audit`", "cleanlab", "Its best score", "`audit`, s", "cleanlab, s"]
+    header = ["Case", "`audit`", "cleanlab", "Its best score"]
     lines = [_line(results, case) for case in CASES if results.select(case=case)]
     table = experiment.table([*header, "Wrong, %", "Estimated, %"], lines)
-    experiment.publish(args.docs, "wrong_labels", table, page="estimator.md")
+    experiment.publish(args.docs, "wrong_labels", table, page="audit.md")
 
 
 if __name__ == "__main__":

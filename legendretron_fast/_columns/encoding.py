@@ -27,7 +27,7 @@ _ANALYSERS = {"word": (1, 2), "char_wb": (2, 4)}
 _MOST_TERMS = 2**14  # of each analyser
 _RARE_TERMS_UP_TO = 1000  # rows. Above that, a term must occur in two.
 # The length of a text's vector, beside numbers of variance 1. The search only raises the decay, so
-# this puts its start below the best one on Banking77's and NoisyAG-News's validation rows.
+# this puts its start below the best one on Banking77's validation rows.
 _TEXT_LENGTH = 4.0
 _DENSE_UP_TO = 2**8  # features
 _CODE_LENGTH = 2  # up to which the case of a category counts, as in Aa and aa

@@ -180,7 +180,8 @@ def _for_model(table: Table, X: pd.DataFrame, model: Layout) -> pd.DataFrame:
         column, sides = list_name(odd), (X, model.kinds or ())
         found, needed = (sum(list_name(name) == column for name in side) for side in sides)
         raise ValueError(
-            f"{table.path}: column {column!r} has {found} values in a row, but the model has {needed}"
+            f"{table.path}: column {column!r} has {found} values in a row, but the model has "
+            f"{needed}"
         )
     for row, at in np.argwhere(X.isna())[:1] if not model.gaps else ():
         raise ValueError(
@@ -207,7 +208,8 @@ def select(table: Table, request: Request, model: Layout | None) -> Data:
     elif model and not request.by_position:
         raise ValueError(
             f"the model names no features, so they cannot be found in {table.path}. To take its "
-            "columns in their order, give --by-position, and name the others with --label and --drop"
+            "columns in their order, give --by-position, and name the others with --label "
+            "and --drop"
         )
     else:
         given = dict.fromkeys(table.nominal, "category")

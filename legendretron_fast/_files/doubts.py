@@ -46,9 +46,10 @@ def check_width(
 ) -> None:
     if filled > width:
         raise ValueError(
-            f"{path}, row {row}: it has a value in column {filled}, but the table has {width}. Name "
-            "that column, put quotes around a cell that holds the separator, or leave the row out "
-            f"with {request.prefix}skip-rows {row}. From R's write.table, save with row.names = FALSE"
+            f"{path}, row {row}: it has a value in column {filled}, but the table has {width}. "
+            "Name that column, put quotes around a cell that holds the separator, or leave the row "
+            f"out with {request.prefix}skip-rows {row}. From R's write.table, save with "
+            "row.names = FALSE"
         )
     if cells < fewest and not request.all_rows:
         raise _doubt(path, row, f"it has only {cells} of the table's {width} cells", request)

@@ -150,14 +150,10 @@ def _first_index(X: sparse.csr_array, lines: Lines, request: Request, model: Lay
         theirs, ours = (np.pad(usage, (1, 1)) for usage in (model.usage, _usage(X)))
         lower, same, higher = (np.square(np.roll(ours, k) - theirs)[:-2].sum() for k in (1, 0, -1))
         if min(lower, higher) < same / 4:
-            cure = (
-                f"give {flag} 0"
-                if lower < higher
-                else f"give {flag} 1 and train with --first-index 0"
-            )
+            cure = f"{flag} 0" if lower < higher else f"{flag} 1, and train with --first-index 0"
             raise ValueError(
                 f"{lines.path} uses the training file's indices shifted by one. To match them, "
-                f"{cure}. If it is not shifted, give {flag} {model.first_index}"
+                f"give {cure}. If it is not shifted, give only {flag} {model.first_index}"
             )
     return model.first_index
 

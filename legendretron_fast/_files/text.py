@@ -147,7 +147,7 @@ def lines(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def spelling(word: str, exact_up_to: int = 1) -> str:
-    """What is the same in `Cat` and `cat.`, or in `1` and `+1.0`. `A` and `a` are often two codes."""
+    """What `Cat` and `cat.` share, or `1` and `+1.0`. `A` and `a` are often two codes."""
     word = " ".join(unicodedata.normalize("NFKC", word).split())
     word = re.sub(r"^\+?(-?\d+)([.,]0{1,2})?$", r"\1", word).rstrip(".") or word
     return word.casefold() if len(word) > exact_up_to else word

@@ -29,7 +29,7 @@ def commonest(confusions: Iterable[tuple[Any, Any, float, int]]) -> list[Pair]:
 
 
 def of_model(confusions: Iterable[Any], predicted: list[Any], given: list[Any]) -> list[Pair]:
-    """A table's rates as rows, but no more than are predicted as one class and labelled the other."""
+    """A table's rates as rows, at most those predicted as one class and labelled the other."""
     sizes, pairs, counted = Counter(predicted), Counter(zip(predicted, given, strict=True)), []
     for true, label, rate in confusions:
         rows = min(round(rate * sizes[true]), pairs[true, label])

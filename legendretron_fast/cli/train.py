@@ -19,7 +19,7 @@ from ._scoring import Scoring, describe
 # These flags go to the estimator under their own names.
 _SETTINGS = (
     *("loss", "recipe", "epochs", "batch_size", "learning_rate", "weight_decay", "scaling"),
-    *("class_weight", "early_stopping", "backend", "temperature", "embed"),
+    *("class_weight", "early_stopping", "backend", "temperature", "floor", "embed"),
 )
 
 
@@ -68,6 +68,7 @@ def add_parser(commands: Any) -> None:
     add("--weight-decay", type=float, metavar="L2")
     add("--scaling", choices=SCALINGS)
     add("--temperature", type=float, metavar="T")
+    add("--floor", type=_share, metavar="F")
     add("--dtype", choices=("float32", "float64"))
     add("--class-weight", choices=("balanced",))
     add("--early-stopping", action="store_true", help="validate on a tenth of the training rows")
@@ -135,7 +136,7 @@ def _fit(model: Any, X: Any, y: np.ndarray, monitor: Any = None) -> Any:
 
 def _on_every_row(tested: Any, X: Any, y: np.ndarray, growth: float) -> Any:
     """A model with the settings of the tested one, which had `growth` times fewer rows."""
-    used = "weight_decay", "scaling", "learning_rate", "batch_size", "temperature"
+    used = "weight_decay", "scaling", "learning_rate", "batch_size", "temperature", "floor"
     settings = tested.get_params() | {name: getattr(tested, name + "_") for name in used}
     if tested.early_stopping:
         best = 1 + np.argmin(tested.validation_curve_)
@@ -165,8 +166,8 @@ def _train(args: argparse.Namespace, model: Any, data: Any, test: Any) -> None:
 
     report = {"loss": args.loss, "training time": f"{seconds:.1f} s for {model.n_iter_} epochs"}
     report["weight decay"] = f"{model.weight_decay_:.3g} (scaling: {model.scaling_})"
-    if model.temperature_ != 1:
-        report["temperature"] = f"{model.temperature_:.3g}"
+    if model.temperature_ != 1 or model.floor_:
+        report["temperature"] = f"{model.temperature_:.3g} (floor: {model.floor_:g})"
     if args.save:
         saved = model
         if len(y) < len(data.y) or args.early_stopping:

@@ -1,4 +1,4 @@
-"""Classifiers with scikit-learn's interface, and an audit of labels. They need the `train` extra."""
+"""Classifiers for scikit-learn, and an audit of labels. They need the `train` extra."""
 
 try:
     import sklearn  # noqa: F401

@@ -126,8 +126,9 @@ def audit(
         labels: of any type, (rows).
         features: an array, a DataFrame or a sparse matrix, (rows, features). Linear models are
             fitted to it, so that each row is judged by one that never saw it.
-        probabilities: (rows, classes), each row from a model that was not trained on it. The columns
-            are the sorted labels, the integer labels from 0, or in a DataFrame named for the labels.
+        probabilities: (rows, classes), each row from a model that was not trained on it. The
+            columns are the sorted labels or the integer labels from 0, unless they have
+            names.
         columns, embed: for a DataFrame of features, as in `LegendreTronClassifier`.
         random_state, verbose: of the fits to `features`, as in `LegendreTronClassifier`.
 
@@ -159,7 +160,7 @@ def audit(
     y = column_or_1d(np.asarray(labels))
     if y.dtype.kind in "fO":
         for row, label in enumerate(y.tolist()):
-            if label is None or str(label) in ("nan", "<NA>") and not isinstance(label, str):
+            if label is None or (str(label) in ("nan", "<NA>") and not isinstance(label, str)):
                 raise ValueError(f"the label at position {row} is missing: leave that row out")
     classes, given = np.unique(y, return_inverse=True)
     if len(classes) < 2:

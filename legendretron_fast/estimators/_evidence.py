@@ -13,9 +13,12 @@ from scipy.special import xlogy
 
 CANDIDATES = 16  # the likeliest other classes that are kept of a row, so that memory follows rows
 _TINY = 1e-30
-_SURE = 0.5  # the share of a class's rows, the surest, from which its rates are counted
-_PRIOR_ROWS = 10  # with the rates of the whole set, added to each class
 _LEAST_SHARE, _LEAST_NATS = 0.05, 3  # of the labels' entropy that a model must explain
+# The rest were chosen on the validation rows of bench/experiments/audit_scores.py.
+_SURE = 0.5  # the share of a class's rows, the surest, from which its rates are counted
+_PRIOR_ROWS = 3, 10, 30, 100, 1000  # with even noise, added to each class; the likeliest is taken
+_REFUTED = 0.03  # nats a row by which the rates explain the labels worse than the model alone
+_EVENNESS, _HARDNESS = 0.75, 2.5  # the powers of the even rates and of a row's entropy, if so
 
 
 class Rows(NamedTuple):
@@ -51,8 +54,12 @@ class Verdict(NamedTuple):
     informed: bool  # the model is clearly better than chance
 
 
-def _rates(rows: Rows, count: int) -> np.ndarray:
-    """T[k, y] for each row's label y and each column k of `rows.p`, without that row's own vote."""
+def _votes(rows: Rows, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What gives T[k, y], for each row's label y and each column k of `rows.p`.
+
+    That is the sure rows of class k with the label y, all its sure rows, and the rate under even
+    noise. A row has no vote on itself.
+    """
     labels, named = rows.classes[:, 0], rows.p[:, :-1]
     best = np.take_along_axis(rows.classes, named.argmax(1)[:, None], 1)[:, 0]
     order = np.lexsort([-named.max(1), best])
@@ -69,14 +76,13 @@ def _rates(rows: Rows, count: int) -> np.ndarray:
     totals = np.bincount(best[sure], minlength=count)[rows.classes] - own
 
     wrong = (np.count_nonzero(best[sure] != labels[sure]) + 0.5) / (sure.sum() + 1)
-    prior = np.where(np.arange(wanted.shape[1]) == 0, 1 - wrong, wrong / (count - 1))
-    rates = (seen + _PRIOR_ROWS * prior) / (totals + _PRIOR_ROWS)
-    return np.hstack([rates, np.full((len(rates), 1), wrong / (count - 1))])
+    even = np.where(np.arange(rows.p.shape[1]) == 0, 1 - wrong, wrong / (count - 1))
+    return np.pad(seen, ((0, 0), (0, 1))), np.pad(totals, ((0, 0), (0, 1))), even
 
 
 def judge(rows: Rows, count: int) -> Verdict:
     """`count` is the number of classes."""
-    labels, rates = rows.classes[:, 0], _rates(rows, count)
+    labels, (seen, totals, even) = rows.classes[:, 0], _votes(rows, count)
     logs = np.log(rows.p / rows.p.max(1, keepdims=True))
 
     def true_class(log_sharpness: float) -> np.ndarray:
@@ -84,14 +90,28 @@ def judge(rows: Rows, count: int) -> Verdict:
         q[:, -1] *= count - rows.classes.shape[1]
         return q / q.sum(1, keepdims=True)
 
-    def loss(log_sharpness: float) -> float:
-        return -np.log((true_class(log_sharpness) * rates).sum(1)).sum()
+    def fitted(rates: np.ndarray) -> tuple[float, float, np.ndarray]:
+        """The labels' least log loss under `rates`, and the sharpness that gives it."""
+        found = minimize_scalar(
+            lambda x: -np.log((true_class(x) * rates).sum(1).clip(_TINY)).sum(),
+            bounds=(-2, 4),
+            options={"xatol": 0.05},
+        )
+        return found.fun, found.x, rates
 
-    fit = minimize_scalar(loss, bounds=(-2, 4), method="bounded", options={"xatol": 0.02})
-    sizes = np.bincount(labels)
+    fits = (fitted((seen + prior * even) / (totals + prior)) for prior in _PRIOR_ROWS)
+    loss, log_sharpness, rates = min(fits, key=lambda fit: fit[0])
+    alone, sizes = fitted(np.eye(len(even))[0])[0], np.bincount(labels)
     entropy = -xlogy(sizes, sizes / len(labels)).sum()
-    if entropy - fit.fun < max(_LEAST_SHARE * entropy, _LEAST_NATS):
+    if entropy - min(loss, alone) < max(_LEAST_SHARE * entropy, _LEAST_NATS):
         return Verdict(labels, rows.p[:, 0], informed=False)
-    joint = true_class(fit.x) * rates
+    q = true_class(log_sharpness)
+    if loss - alone > _REFUTED * len(labels):  # the noise follows the row rather than its class
+        rates, spread = (
+            rates ** (1 - _EVENNESS) * even**_EVENNESS,
+            -xlogy(q, q).sum(1, keepdims=True),
+        )
+        rates[:, 1:] *= (spread / spread.mean().clip(_TINY) + 1e-3) ** _HARDNESS
+    joint = q * rates
     suggested = np.take_along_axis(rows.classes, joint[:, :-1].argmax(1)[:, None], 1)[:, 0]
     return Verdict(suggested, joint[:, 0] / joint.sum(1), informed=True)

@@ -14,7 +14,7 @@ from .._options import TRAITS
 from .._train import named_losses
 from ..modules.noisy.loss import Confusion, NoisyLabelLoss
 from . import _frames
-from ._calibration import tempered
+from ._calibration import calibrated
 from ._scores import linear_scores
 from ._unmasked import without_masks
 
@@ -33,6 +33,7 @@ class Fitted:
     coef_: np.ndarray
     intercept_: np.ndarray
     temperature_: float
+    floor_: float
     _encoding: list[dict[str, Any]] | None
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -77,7 +78,7 @@ class Fitted:
         for loss, x in self._unmasked(X):
             p = loss.prob(x).numpy()
             p = np.hstack([1 - p, p]) if named_losses.is_binary(self.loss) else p
-            yield tempered(p, self.temperature_)
+            yield calibrated(p, self.temperature_, self.floor_)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Scores (rows, classes), whose largest is the prediction; for two classes (rows), by sign.

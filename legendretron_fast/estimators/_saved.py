@@ -21,6 +21,7 @@ _CHOSEN = {
     "learning_rate": (int, float),
     "batch_size": (int,),
     "temperature": (int, float),
+    "floor": (int, float),
 }
 
 
@@ -69,7 +70,7 @@ def read(path: str | os.PathLike[str], cls: type) -> Any:
             if header["version"] in (1, 2):
                 layout = {key: header.get(key) for key in ("first_index", "label")}
                 header |= {"metadata": {"file": layout}, "version": 3}
-            header = dict.fromkeys(_CHOSEN) | {"temperature": 1.0} | header
+            header = dict.fromkeys(_CHOSEN) | {"temperature": 1.0, "floor": 0.0} | header
             if header["version"] == VERSION:
                 _check_header(header)
                 _check_arrays(arrays)
@@ -96,8 +97,8 @@ def _check_header(header: dict[str, Any]) -> None:
     for key, types in _CHOSEN.items():
         if header[key] is not None and not isinstance(header[key], types):
             raise ValueError(f"its {key} is {header[key]!r}")
-    if not 0 < header["temperature"] < np.inf:
-        raise ValueError(f"its temperature is {header['temperature']!r}")
+    if not 0 < header["temperature"] < np.inf or not 0 <= header["floor"] < 1:
+        raise ValueError(f"its temperature is {header['temperature']}, its floor {header['floor']}")
     if not isinstance(header["metadata"], dict):
         raise ValueError(f"its metadata is {header['metadata']!r}")
 

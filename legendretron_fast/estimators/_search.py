@@ -49,7 +49,7 @@ class _Setting(NamedTuple):
 
 
 def scalings_for(scaled: bool) -> tuple[str, ...]:
-    """Those to try, the default first. Standardising categories and words inflates the rare ones."""
+    """Those to try, the default first. Standardising would inflate rare categories and words."""
     return ("none",) if scaled else ("standard", "shared")
 
 

@@ -21,7 +21,7 @@ from .._options import BACKENDS
 from .._train import named_losses
 from .._train.loop import PAPER_RECIPE, SCALINGS, Linear, Recipe
 from . import _frames, _saved
-from ._calibration import cross_fitted_temperature, temperature_on
+from ._calibration import HeldOut, cross_fitted, likeliest
 from ._features import Scaling
 from ._fitted import INPUT, Fitted, has_probabilities
 from ._fitting import EarlyStopping, class_weights, default_recipe, hold_out
@@ -47,8 +47,9 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         scaling: "standard", "shared" (centre, and divide all features by one number), "max" (divide
             by each feature's largest magnitude) or "none". None is the recipe's. A sparse matrix
             stays sparse and gives the same model as a dense one.
-        temperature: the probabilities are raised to the power 1 / temperature. With None it is
-            chosen on held-out rows if the decay is, and is otherwise 1.
+        temperature, floor: the loss's probabilities are raised to the power 1 / temperature, and
+            then the share `floor` is spread evenly. If neither is given they are chosen on held-out
+            rows whenever the decay is. Otherwise None is a temperature of 1, and no floor.
         columns: the kind of any of a DataFrame's columns: "number", "category", "text", or "id",
             which leaves it out. The others are told by their contents.
         embed: the name or folder of a sentence encoder for the text, in place of TF-IDF.
@@ -64,7 +65,8 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         classes_: the sorted labels.
         coef_, intercept_: the logits are `encode(X) @ coef_.T + intercept_`.
         loss_: the trained loss module, in float64, which turns logits into probabilities.
-        weight_decay_, scaling_, learning_rate_, batch_size_, temperature_: what the fit used.
+        weight_decay_, scaling_, learning_rate_, batch_size_, temperature_, floor_: what the
+            fit used.
         metadata_: what `save` was given, in a loaded model. A fit empties it.
         n_iter_: the epochs run.
         loss_curve_, validation_curve_: the loss by epoch; the second is empty without early
@@ -109,6 +111,7 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         "weight_decay": [Interval(Real, 0, None, closed="left"), None],
         "scaling": [StrOptions(set(SCALINGS)), None],
         "temperature": [Interval(Real, 0, None, closed="neither"), None],
+        "floor": [Interval(Real, 0, 1, closed="left"), None],
         "columns": [dict, None],
         "embed": [str, None],
         "class_weight": [StrOptions({"balanced"}), dict, None],
@@ -133,6 +136,7 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         weight_decay: float | None = None,
         scaling: str | None = None,
         temperature: float | None = None,
+        floor: float | None = None,
         columns: dict[Any, str] | None = None,
         embed: str | None = None,
         class_weight: str | dict[Any, float] | None = None,
@@ -153,6 +157,7 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         self.weight_decay = weight_decay
         self.scaling = scaling
         self.temperature = temperature
+        self.floor = floor
         self.columns = columns
         self.embed = embed
         self.class_weight = class_weight
@@ -166,9 +171,9 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # What a pickle of release 0.1.0 lacks.
-        added: dict[str, Any] = dict.fromkeys(("temperature", "columns", "embed"))
+        added: dict[str, Any] = dict.fromkeys(("temperature", "floor", "columns", "embed"))
         if "coef_" in state:
-            added |= {"temperature_": 1.0, "metadata_": {}, "_encoding": None}
+            added |= {"temperature_": 1.0, "floor_": 0.0, "metadata_": {}, "_encoding": None}
         super().__setstate__(added | state)
 
     def __sklearn_tags__(self) -> Tags:
@@ -298,10 +303,11 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         problem = self._problem(X, labels, weights, seed)
         kind, recipe = choice = self._choose(problem)
         searched = self.recipe == "default" and self.weight_decay is None
-        calibrates = searched and self.temperature is None and has_probabilities(self)
-        self.temperature_ = float(self.temperature or 1)
+        free = self.temperature is None and self.floor is None
+        calibrates = searched and free and has_probabilities(self)
+        self.temperature_, self.floor_ = float(self.temperature or 1), float(self.floor or 0)
         if calibrates and validation is None:
-            self.temperature_ = cross_fitted_temperature(problem, choice)
+            self.temperature_, self.floor_ = likeliest(problem, cross_fitted(problem, choice))
         self.scaling_, self.weight_decay_ = kind, float(recipe.weight_decay)
         self.learning_rate_, self.batch_size_ = float(recipe.learning_rate), int(recipe.batch_size)
 
@@ -329,7 +335,8 @@ class LegendreTronClassifier(Fitted, ClassifierMixin, BaseEstimator):
         if stopping is not None and validation is not None:
             stopping.restore()
             if calibrates:
-                self.temperature_ = temperature_on(problem, [(learner, rows, *validation[1:])])
+                held_out = HeldOut(learner, rows, *validation[1:])
+                self.temperature_, self.floor_ = likeliest(problem, [held_out])
         self._keep(scaling, linear, criterion)
 
     def _keep(self, scaling: Scaling, linear: Linear, criterion: Any) -> None:
