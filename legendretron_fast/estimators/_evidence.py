@@ -14,6 +14,7 @@ from scipy.special import xlogy
 CANDIDATES = 16  # the likeliest other classes that are kept of a row, so that memory follows rows
 _TINY = 1e-30
 _LEAST_SHARE, _LEAST_NATS = 0.05, 3  # of the labels' entropy that a model must explain
+_BOLDNESS = 1  # nats for each e-fold of sharpness, or a few rows would excuse a lone wrong label
 # The rest were chosen on the validation rows of bench/experiments/audit_scores.py.
 _SURE = 0.5  # the share of a class's rows, the surest, from which its rates are counted
 _PRIOR_ROWS = 3, 10, 30, 100, 1000  # with even noise, added to each class; the likeliest is taken
@@ -54,20 +55,23 @@ class Verdict(NamedTuple):
     informed: bool  # the model is clearly better than chance
 
 
-def _votes(rows: Rows, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _surest(rows: Rows, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's predicted class, and whether it is among the surest rows of that class."""
+    named = rows.p[:, :-1]
+    best = np.take_along_axis(rows.classes, named.argmax(1)[:, None], 1)[:, 0]
+    order, sizes = np.lexsort([-named.max(1), best]), np.bincount(best, minlength=count)
+    rank = np.empty(len(best))
+    rank[order] = np.arange(len(best)) - (sizes.cumsum() - sizes)[best[order]]
+    return best, rank < _SURE * sizes[best]
+
+
+def _votes(rows: Rows, count: int, best: np.ndarray, sure: np.ndarray) -> tuple[np.ndarray, ...]:
     """What gives T[k, y], for each row's label y and each column k of `rows.p`.
 
     That is the sure rows of class k with the label y, all its sure rows, and the rate under even
     noise. A row has no vote on itself.
     """
-    labels, named = rows.classes[:, 0], rows.p[:, :-1]
-    best = np.take_along_axis(rows.classes, named.argmax(1)[:, None], 1)[:, 0]
-    order = np.lexsort([-named.max(1), best])
-    sizes = np.bincount(best, minlength=count)
-    rank = np.empty(len(best))
-    rank[order] = np.arange(len(best)) - (sizes.cumsum() - sizes)[best[order]]
-    sure = rank < _SURE * sizes[best]
-
+    labels = rows.classes[:, 0]
     pairs, votes = np.unique(best[sure] * count + labels[sure], return_counts=True)
     wanted = rows.classes * count + labels[:, None]
     at = np.searchsorted(pairs, wanted).clip(max=len(pairs) - 1)
@@ -82,7 +86,8 @@ def _votes(rows: Rows, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def judge(rows: Rows, count: int) -> Verdict:
     """`count` is the number of classes."""
-    labels, (seen, totals, even) = rows.classes[:, 0], _votes(rows, count)
+    labels, (best, sure) = rows.classes[:, 0], _surest(rows, count)
+    seen, totals, even = _votes(rows, count, best, sure)
     logs = np.log(rows.p / rows.p.max(1, keepdims=True))
 
     def true_class(log_sharpness: float) -> np.ndarray:
@@ -90,23 +95,29 @@ def judge(rows: Rows, count: int) -> Verdict:
         q[:, -1] *= count - rows.classes.shape[1]
         return q / q.sum(1, keepdims=True)
 
-    def fitted(rates: np.ndarray) -> tuple[float, float, np.ndarray]:
-        """The labels' least log loss under `rates`, and the sharpness that gives it."""
-        found = minimize_scalar(
-            lambda x: -np.log((true_class(x) * rates).sum(1).clip(_TINY)).sum(),
-            bounds=(-2, 4),
-            options={"xatol": 0.05},
-        )
-        return found.fun, found.x, rates
+    def loss_at(log_sharpness: float, rates: np.ndarray) -> float:
+        return -np.log((true_class(log_sharpness) * rates).sum(1).clip(_TINY)).sum()
 
-    fits = (fitted((seen + prior * even) / (totals + prior)) for prior in _PRIOR_ROWS)
-    loss, log_sharpness, rates = min(fits, key=lambda fit: fit[0])
-    alone, sizes = fitted(np.eye(len(even))[0])[0], np.bincount(labels)
+    def fitted(rates: np.ndarray) -> tuple[float, float]:
+        """The logarithm of the likeliest sharpness, and the labels' log loss at it."""
+        found = minimize_scalar(
+            lambda x: loss_at(x, rates) - _BOLDNESS * x, bounds=(-2, 4), options={"xatol": 0.05}
+        )
+        return found.x, loss_at(found.x, rates)
+
+    at_best = np.nonzero(sure[:, None] & (rows.classes == best[:, None]))
+    tables = ((seen + prior * even) / (totals + prior) for prior in _PRIOR_ROWS)
+    rates = max(tables, key=lambda table: np.log(table[at_best]).sum())
+    (log_sharpness, loss), (_, alone) = fitted(rates), fitted(np.eye(len(even))[0])
+    sizes = np.bincount(labels)
     entropy = -xlogy(sizes, sizes / len(labels)).sum()
     if entropy - min(loss, alone) < max(_LEAST_SHARE * entropy, _LEAST_NATS):
         return Verdict(labels, rows.p[:, 0], informed=False)
     q = true_class(log_sharpness)
-    if loss - alone > _REFUTED * len(labels):  # the noise follows the row rather than its class
+    # Noise may follow the row rather than its class. Then the rates fit badly, and the labels that
+    # go against the model crowd among its unsure rows.
+    easy, hard = (np.sum((best != labels) & part) / max(part.sum(), 1) for part in (sure, ~sure))
+    if loss - alone > _REFUTED * len(labels) and hard > max(0.5, 2 * easy):
         rates, spread = (
             rates ** (1 - _EVENNESS) * even**_EVENNESS,
             -xlogy(q, q).sum(1, keepdims=True),

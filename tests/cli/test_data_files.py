@@ -11,7 +11,7 @@ import pytest
 from scipy import sparse
 
 from legendretron_fast._files import files
-from legendretron_fast._files.data import Layout
+from legendretron_fast._files.data import Layout, Request
 
 CLEAN = "1 1:0.5 3:-2\n-1 2:1e-3\n7\n1 1:1 2:2 3:3\n"
 X = [[0.5, 0, -2], [0, 0.001, 0], [0, 0, 0], [1, 2, 3]]
@@ -51,14 +51,14 @@ VARIANTS = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content=None, arrays=None, **options):
+    def read(content=None, arrays=None, model=None, **request):
         path = tmp_path / "rows"
         if arrays is None:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
         else:
             with path.open("wb") as file:
                 np.savez(file, **arrays)
-        return files.read(path, **options)
+        return files.read(path, Request(**request), model)
 
     return read
 
@@ -67,7 +67,7 @@ def read(tmp_path):
 def test_each_variant_reads_as_the_clean_file(read, name):
     data = read(VARIANTS[name])
     assert (data.X.tolist(), data.y.tolist()) == (X, Y)
-    assert data.first_index == (name != "from zero")
+    assert data.layout.first_index == (name != "from zero")
 
 
 @pytest.mark.parametrize(
@@ -123,29 +123,45 @@ def test_lines_may_span_the_blocks_that_are_read(read):
 
 @pytest.mark.parametrize("trained_from", [None, 0, 1])
 def test_rows_for_a_model_may_all_be_zero(read, trained_from):
-    data = read("1\n2\n", features=2, trained=Layout(trained_from))
+    data = read("1\n2\n", model=Layout(2, trained_from))
     assert (data.X.tolist(), data.y.tolist()) == ([[0, 0], [0, 0]], [1, 2])
     with pytest.raises(ValueError, match="has no rows like"):
-        read("# nothing\n", features=2, trained=Layout(trained_from))
+        read("# nothing\n", model=Layout(2, trained_from))
 
 
 def test_rows_for_a_model_take_its_width_and_first_index(read):
-    fewer = read("1 1:5\n", features=3, trained=Layout(1))
+    fewer = read("1 1:5\n", model=Layout(3, 1))
     assert (fewer.X.tolist(), fewer.notes) == ([[5, 0, 0]], [])
-    more = read("1 2:5 4:6 9:7\n", features=3, trained=Layout(1))
+    more = read("1 2:5 4:6 9:7\n", model=Layout(3, 1))
     assert more.X.tolist() == [[0, 5, 0]]
     assert "has 2 values in features beyond the 3" in more.notes[0]
-    assert read("1 1:5\n", features=3, trained=Layout(0)).X.tolist() == [[0, 5, 0]]
+    assert read("1 1:5\n", model=Layout(3, 0)).X.tolist() == [[0, 5, 0]]
 
 
 @pytest.mark.parametrize(
     ("content", "trained_from"), [(FROM_ZERO, 1), (CLEAN, 0), (CLEAN.replace("3:3", "3:3 8:1"), 0)]
 )
 def test_a_file_that_seems_shifted_needs_its_first_index(read, content, trained_from):
-    model = {"features": 3, "trained": Layout(trained_from)}
+    model = {"model": Layout(3, trained_from)}
     with pytest.raises(ValueError, match=r"line 1: .*--first-index"):
         read(content, **model)
     assert read(content, first_index=1 - trained_from, **model).X.tolist() == X
+
+
+@pytest.mark.parametrize(("trained", "tested"), [(0, 1), (1, 0)])
+def test_a_shift_shows_where_the_first_feature_is_always_zero(read, trained, tested):
+    def rows(first):
+        return f"1 {first + 1}:1 {first + 3}:2\n2 {first + 3}:1 {first + 4}:5\n" * 10
+
+    training = read(rows(trained))
+    assert read(rows(trained), model=training.layout).X.tolist() == training.X.tolist()
+    with pytest.raises(
+        ValueError, match=f"shifted by one. To match them, give --first-index {tested}"
+    ):
+        read(rows(tested), model=training.layout)
+    training = read(rows(trained), first_index=trained)
+    matched = read(rows(tested), model=training.layout, first_index=tested)
+    assert matched.X.tolist() == training.X.tolist()
 
 
 def test_index_zero_is_never_dropped(read):
@@ -166,7 +182,7 @@ def test_a_wide_file_stays_sparse(read):
 
 def test_npz(read):
     data = read(arrays={"X": X, "y": [["a"], ["b"], ["a"], ["c"]]})
-    assert (data.X.tolist(), data.y.tolist(), data.first_index) == (X, list("abac"), None)
+    assert (data.X.tolist(), data.y.tolist(), data.layout.first_index) == (X, list("abac"), None)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +202,7 @@ def test_npz(read):
 )
 def test_a_bad_npz_is_refused(read, arrays, message):
     with pytest.raises(ValueError, match=message):
-        read(arrays=arrays, features=3)
+        read(arrays=arrays, model=Layout(3))
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

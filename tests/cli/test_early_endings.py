@@ -119,6 +119,7 @@ def test_a_closed_pipe_for_the_error_message(monkeypatch):
         assert main(["predict", "missing", "rows"]) == 141
 
 
+@pytest.mark.slow
 def test_python_does_not_complain_of_a_closed_pipe_as_it_exits():
     with closed_pipe() as pipe:
         done = python("legendretron-fast", "--help", stdout=pipe)

@@ -16,12 +16,12 @@ from legendretron_fast.cli import _noise
 from legendretron_fast.estimators import LegendreTronClassifier
 
 QUICK = "--epochs", "10", "--learning-rate", "0.1", "--weight-decay", "0.001"
-TRAIN = "train", "rows.csv", "--label", "kind", "--drop", "id", "--save", "model", *QUICK
+TRAIN = "train", "rows.csv", "--label", "kind", "--save", "model", *QUICK
 FEATURES = ["a", "b", "c"]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-def table(labels=("007", "NA", "1e3"), rows=90):
+def table(labels=("007", "n-a", "1e3"), rows=90):
     index = np.arange(rows) % 3
     X = 8 * np.eye(3)[index] + np.random.default_rng(0).normal(size=(rows, 3))
     frame = pd.DataFrame(X, columns=FEATURES).assign(kind=np.array(labels)[index])
@@ -34,7 +34,7 @@ def frame(command):
     return frame
 
 
-@pytest.mark.parametrize("labels", [("007", "NA", "1e3"), (10, 9, -1)])
+@pytest.mark.parametrize("labels", [("007", "n-a", "1e3"), (10, 9, -1)])
 def test_every_format_gives_the_same_model(command, labels):
     frame = table(labels).drop(columns="id")
     frame.to_csv("plain", index=False)
@@ -67,7 +67,7 @@ def test_predict_scores_the_rows_that_have_a_label(command, frame):
     command(*TRAIN)
     frame[:4].assign(truth=["007", "", "7", "007"]).drop(columns="kind").to_csv("new")
     out, err = command("predict", "model", "new", "--label", "truth")
-    assert out.split() == ["007", "NA", "1e3", "007"]
+    assert out.split() == ["007", "n-a", "1e3", "007"]
     assert re.search(r"labelled rows +3 of 4\naccuracy +66.67%", err)
     assert re.search("unseen labels +1 ", err)
 
@@ -82,22 +82,30 @@ def test_a_test_files_numbers_match_as_numbers_or_text(command, trained, tested)
     assert re.search("test accuracy +100.00%", command(*TRAIN, "--test", "test").out)
 
 
-def test_a_model_without_names_takes_the_columns_in_order(command, frame):
+def test_a_model_without_names_takes_the_columns_in_order_only_if_asked(command, frame):
     path = str(FIXTURES / "classifier-v1.npz")
     frame.assign(d=1).to_csv("rows.csv", index=False)
     argv = "predict", path, "rows.csv", "--drop", "id,kind"
+    assert "give --by-position" in command(*argv, "--drop", "d", status=2).err
+    argv += ("--by-position",)
     assert "has 4 features, but the model has 3" in command(*argv, status=2).err
-    out, err = command(*argv, "--drop", "d")
+    out = command(*argv, "--drop", "d").out
     expected = LegendreTronClassifier.load(path).predict(frame[FEATURES].to_numpy())
-    assert out.split() == list(map(str, expected)) and "taken in their order" in err
+    assert out.split() == list(map(str, expected))
 
 
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        ("train rows.csv", "name its label column with --label. Its columns are 'a', 'b'"),
-        ("audit rows.csv", "name its label column with --label"),
-        ("audit rows.csv --label kind", "row 2, column 'id': 'r0' is not a finite number"),
+        ("train rows.csv", "has no column for the labels. Its columns are 'a', 'b'"),
+        ("audit rows.csv", "Give --label"),
+        ("audit rows.csv --label kind --numeric id", "row 2, column 'id': 'r0' is not a finite"),
+        ("audit rows.csv --label kind --copy name", "no column 'name' to copy"),
+        ("audit rows.csv --label kind --skip-rows 9-3", "must be such as 7,20-25,301-"),
+        ("audit rows.csv --label kind --embed model", "needs a column of text"),
+        ("audit rows.csv --label kind --probabilities objects.npz", "plain numbers"),
+        ("train rows.csv --label kind --save one", "one, which is no saved model"),
+        ("train rows.csv --label kind --drop a,b,c", "no column left for the features"),
         ("audit rows.csv --label kind --encoding ansi", "must be such as cp1252"),
         ("audit rows.csv --label kind --plot plot.txt", "--plot must end in .png"),
         ("audit one --label kind", "two classes or more"),
@@ -135,9 +143,13 @@ def test_train_reports_the_noise_that_its_loss_found(command, wrong):
 
 
 def test_the_commonest_confusions_have_the_most_rows():
-    suggested = np.repeat([0, 1, 2], [4, 100, 3])
-    pairs = _noise.commonest([(0, 1, 0.5), (1, 2, 0.2), (2, 0, 0.1)], ["a\n", "b", "c"], suggested)
-    assert pairs == [("b", "c", 20, 0.2), ("'a\\n'", "b", 2, 0.5)]
+    predicted = ["a\n"] * 4 + ["b"] * 100 + ["c"] * 50
+    given = ["b"] * 2 + ["a\n"] * 2 + ["c"] * 30 + ["b"] * 70 + ["c"] * 50
+    rates = ("a\n", "b", 0.5), ("b", "c", 0.2), ("c", "b", 0.1)  # no row of c has the label b
+    assert _noise.of_model(rates, predicted, given) == [
+        ("b", "c", 20, 0.2),
+        ("'a\\n'", "b", 2, 0.5),
+    ]
 
 
 def test_audit_lists_the_wrong_labels_first(command, wrong):
@@ -165,6 +177,80 @@ def test_audit_numbers_the_rows_of_the_other_formats(command, name, first):
     assert command("audit", name).out.split()[1].startswith(f"{first + 7},3,2,")
 
 
+@pytest.mark.parametrize("form", ["predict", "reversed", "numbered", "bare", "npy"])
+def test_audit_takes_probabilities_and_copies_columns_as_text(command, form):
+    truth, classes = np.arange(60) % 3, np.array([1, 2, 3] if form == "numbered" else ["=a", "b", "c"])
+    labels, p = classes[np.where(np.arange(60) == 7, 0, truth)], 0.85 * np.eye(3)[truth] + 0.05
+    texts = ["=SUM(A1)", "007", 'a, "b"\nc', "", "NA"] * 12
+    pd.DataFrame({"kind": labels, "note": texts}).to_csv("rows.csv", index=False)
+    named = pd.DataFrame(p, columns=classes)
+    if form == "predict":
+        named.rename(columns={"=a": "'=a"}).set_index(pd.Index(labels, name="label")).to_csv(
+            "p.npy"
+        )
+    elif form == "numbered":
+        named.iloc[:, ::-1].to_csv("p.npy", index=False)
+    elif form == "reversed":
+        named.iloc[:, ::-1].to_parquet("p.npy")
+    else:
+        (np.save if form == "npy" else np.savetxt)("p.npy", p)
+    argv = "audit", "rows.csv", "--label", "kind", "--probabilities", "p.npy", "--copy", "note"
+    header, *rows = csv.reader(io.StringIO(command(*argv).out))
+    assert header[4:] == ["note"] and rows[0][:3] in (["9", "'=a", "b"], ["9", "1", "2"])
+    copies = [row[4] for row in sorted(rows, key=lambda row: int(row[0]))]
+    assert copies == ["'=SUM(A1)", *texts[1:5]] * 12
+    assert "59 labels, but 60 rows" in command(*argv, "--skip-rows", "2", status=2).err
+
+
+def mixed(rows=60):
+    """Each of the three features alone tells the class."""
+    kind = np.array(["oak", "elm", "fir"])[index := np.arange(rows) % 3]
+    notes = [f"tree {row} has {('acorns', 'seeds', 'cones')[row % 3]} on it" for row in range(rows)]
+    frame = pd.DataFrame({"key": np.arange(rows), "girth": 10.5 * index, "note": notes})
+    frame = frame.assign(
+        bark=np.array(["rough", "grey", "red"])[index], day="2024-05-01", kind=kind
+    )
+    frame.loc[4, "girth"] = frame.loc[5, "bark"] = None
+    return frame
+
+
+def test_real_columns_are_named_and_predicted_from(command):
+    mixed().to_csv("rows.csv", index=False)
+    err = command(*TRAIN).err
+    for said in "numbers: 'girth'", "categories: 'bark'", "text: 'note'", "'girth' (1), 'bark' (1)":
+        assert said in err
+    assert re.search("ids, .*: 'key'", err) and re.search("dates, .*: 'day'", err)
+    Path("new").write_text("bark,girth,note\nRED,21,\n,,\nblue,0,\n,?,it has acorns\n,,\n")
+    out, err = command("predict", "model", "new", "--probabilities")
+    rows = [[21, None, "red"], [None] * 3, [0, None, "new"], [None, "it has acorns", None]]
+    model = LegendreTronClassifier.load("model")
+    expected = model.predict_proba(pd.DataFrame(rows, columns=["girth", "note", "bark"]))
+    np.testing.assert_allclose((found := pd.read_csv(io.StringIO(out))).iloc[:, 1:], expected, 1e-5)
+    assert list(found.label[::2]) == ["fir", "oak"] and "as empty: row 6" in err
+    assert "numbers: 'key', 'girth'" in command(*TRAIN, "--numeric", "key").err
+
+
+def test_predict_reads_a_file_without_a_header_as_training_did(command):
+    (frame := mixed().drop(columns="note")).to_csv("rows", header=False, index=False)
+    command("train", "rows", "--label", "5", "--save", "model", *QUICK)
+    frame.drop(columns="kind").to_csv("new", header=False, index=False)
+    for name in "rows", "new":
+        assert command("predict", "model", name).out.split() == list(frame.kind)
+    frame.iloc[:, :3].to_csv("new", header=False, index=False)
+    assert "the training file had 5" in command("predict", "model", "new", status=2).err
+
+
+def test_a_model_of_an_earlier_release_finds_its_columns_and_fills_no_gap(command):
+    Path("new").write_text("Größe,b,a,kind\n0,1.5,2,007\n1,0.5,0,NA\n", encoding="utf-8")
+    out, err = command("predict", path := str(FIXTURES / "classifier-v2.npz"), "new")
+    assert out.split() == ["007", "café"] and "50.00%" in err
+    Path("new").write_text("Größe,b,a\n0,,2\n", encoding="utf-8")
+    assert (
+        "row 2, column 'b': the value is missing" in command("predict", path, "new", status=2).err
+    )
+
+
+@pytest.mark.slow
 def test_only_a_table_needs_pyarrow(tmp_path):
     (tmp_path / "rows").write_text("1 1:1\n")
     (tmp_path / "rows.csv").write_text("x,kind\n1,a\n")

@@ -11,9 +11,10 @@ from support import HINGES
 
 from legendretron_fast import cli
 from legendretron_fast._train import named_losses
-from legendretron_fast.estimators import LegendreTronClassifier, _fitted
+from legendretron_fast.cli import _scoring
+from legendretron_fast.estimators import LegendreTronClassifier
 
-QUICK = "--epochs", "20", "--learning-rate", "0.1"
+QUICK = "--epochs", "20", "--learning-rate", "0.1", "--weight-decay", "0.005"
 
 
 def write(path, labels=(-1, 2, 7), rows=200, **options):
@@ -157,6 +158,39 @@ def test_a_mistake_gets_a_message_and_changes_no_file(command, tmp_path, argv, m
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize("flags", [(), ("--early-stopping",)])
+def test_the_saved_model_has_seen_every_row(command, flags):
+    """Each row has a feature of its own, so a model gets it right only by having trained on it."""
+    y = np.r_[np.arange(30) % 2, 2:12]
+    np.savez("rows.npz", X=np.eye(40), y=y)
+    out = command("train", "rows.npz", "--save", "model", *QUICK, *flags).out
+    model = LegendreTronClassifier.load("model")
+    assert figure(out, "test rows") == 8 and model.classes_.tolist() == list(range(12))
+    assert not model.validation_curve_ and (flags or model.score(np.eye(40), y) == 1)
+
+
+def test_the_saved_model_has_the_tested_ones_settings(command):
+    out = command("train", "data", "--save", "model", "--epochs", "5").out
+    model = LegendreTronClassifier.load("model")
+    assert figure(out, "temperature") == float(f"{model.temperature_:.3g}") != 1
+    assert figure(out, "weight decay") == float(f"{model.weight_decay_:.3g}")
+
+
+def test_saving_keeps_a_models_permissions_and_spares_a_read_only_one(command, tmp_path):
+    command(*(argv := ("train", "data", "--save", "model", *QUICK)))
+    (path := tmp_path / "model").chmod(0o600)
+    command(*argv)
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o400)
+    assert "it is read-only" in command(*argv, status=2).err
+
+
+def test_a_damaged_description_of_the_training_file(command):
+    save_with_labels([0, 1])
+    LegendreTronClassifier.load("model").save("model", {"file": {"first_index": 2}})
+    assert "model is damaged" in command("predict", "model", "data", status=2).err
+
+
 def test_a_hinge_has_no_probabilities(command):
     command("train", "data", "--loss", "weston_watkins", "--save", "model", *QUICK)
     assert "gives none" in command("predict", "model", "data", "--probabilities", status=2).err
@@ -189,7 +223,7 @@ def test_the_list_of_labels_has_them_as_written_and_one_on_a_line(command):
 
 @pytest.mark.parametrize("flags", [(), ("--probabilities",)])
 def test_a_row_that_overflows_is_named(command, monkeypatch, flags):
-    monkeypatch.setattr(_fitted, "_SCORES_PER_CHUNK", 4)
+    monkeypatch.setattr(_scoring, "_SCORES_PER_CHUNK", 4)
     save_with_labels([0, 1])
     np.savez("rows.npz", X=[[0, 1]] * 3 + [[1.7e308, -1.7e308]])
     err = command("predict", "model", "rows.npz", *flags, status=2).err

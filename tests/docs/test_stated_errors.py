@@ -323,6 +323,14 @@ CAUSES = {
         ValueError: [lambda: Classifier.load(saved_as_text())],
         OSError: [lambda: Classifier.load("no file")],
     },
+    "estimators.audit": {
+        ValueError: [
+            lambda: lf.estimators.audit(Y),
+            lambda: lf.estimators.audit(Y[:2], features=X),
+            lambda: lf.estimators.audit([0, 1, None], features=X),
+            lambda: lf.estimators.audit(0 * Y, features=X),
+        ]
+    },
     "estimators.WestonWatkinsSVC.fit": {
         ValueError: [
             lambda: SVC(C=0).fit(X, Y),

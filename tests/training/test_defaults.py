@@ -1,17 +1,16 @@
-"""What the estimator chooses on held-out rows, what it says of label noise, and the audit."""
+"""What the estimator chooses on held-out rows, what it says of label noise, and its calibration."""
 
 import numpy as np
 import pytest
 import torch
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score
 
 import legendretron_fast as lf
 from legendretron_fast._train.loop import with_label_noise
+from legendretron_fast._train.metrics import Outcomes
 from legendretron_fast.estimators import (
     LegendreTronClassifier,
-    _audit,
     _fitted,
     _search,
     classifier,
@@ -50,10 +49,24 @@ def test_the_chosen_settings_repeat_the_fit_and_are_saved(chosen, tmp_path):
     model, training, _ = chosen
     model.save(tmp_path / "model")
     loaded = LegendreTronClassifier.load(tmp_path / "model")
-    names = "weight_decay", "scaling", "learning_rate", "batch_size"
+    names = "weight_decay", "scaling", "learning_rate", "batch_size", "temperature", "floor"
     given = {name: getattr(loaded, name + "_") for name in names}
     again = LegendreTronClassifier(**given, epochs=loaded.n_iter_, random_state=0).fit(*training)
-    np.testing.assert_array_equal(again.coef_, model.coef_)
+    np.testing.assert_array_equal(
+        again.predict_proba(training[0]), model.predict_proba(training[0])
+    )
+
+
+@pytest.mark.parametrize("settings", [{}, {"early_stopping": True, "validation_fraction": 0.3}])
+def test_the_probabilities_are_calibrated(chosen, settings):
+    model, training, (X, truth) = chosen
+    if settings:
+        model = LegendreTronClassifier(**settings, epochs=30, random_state=0).fit(*training)
+    labels = with_label_noise(truth, 8, 0.25, np.random.default_rng(1))
+    outcomes = Outcomes.of(p := model.predict_proba(X), model.classes_, labels)
+    assert outcomes.confidence.mean() == pytest.approx(outcomes.correct.mean(), abs=0.07)
+    np.testing.assert_array_equal(p.argmax(1), model.predict(X))
+    np.testing.assert_allclose(p.sum(1), 1)
 
 
 def test_no_batch_is_a_handful_of_rows():
@@ -79,7 +92,7 @@ def test_tiny_sets_and_classes_of_one_row(sizes):
     assert LegendreTronClassifier(epochs=60, learning_rate=0.1).fit(X, y).score(X, y) > 0.9
     for held in _search.validation_folds(y, np.random.default_rng(0)):
         assert set(np.delete(y, held)) == set(y)
-    found = _audit.audit(X, y)
+    found = lf.estimators.audit(y, features=X)
     assert ((found.quality >= 0) & (found.quality <= 1)).all()
 
 
@@ -111,11 +124,12 @@ def test_label_quality_is_the_labels_probability(chosen, monkeypatch):
 def taught():
     criterion, y = lf.NoisyLabelLoss(5), np.arange(500) % 5
     for _ in range(3):
-        criterion(9 * torch.eye(5)[y], torch.from_numpy(paired(y, 0.3)))
+        logits = (9 * torch.eye(5)[y]).requires_grad_()
+        criterion(logits, torch.from_numpy(paired(y, 0.3))).backward()
     return criterion.eval(), torch.randn(20, 5), torch.arange(20) % 5
 
 
-def test_the_search_and_the_audit_read_the_table_as_the_loss_does():
+def test_the_search_reads_the_table_as_the_loss_does():
     criterion, logits, labels = taught()
     table = criterion.table()
 
@@ -123,23 +137,5 @@ def test_the_search_and_the_audit_read_the_table_as_the_loss_does():
         return lf.functional.noisy_label_loss(z, labels, *table[:3], reduction="none").neg().exp()
 
     uniform = 5 * table.floor[0]
-    scored = _search._chances(logits, labels.numpy(), criterion)[_search._AS_FITTED]
+    scored = _search.chances_of(logits, labels.numpy(), criterion)[_search._AS_FITTED]
     torch.testing.assert_close((1 - uniform) * scored + uniform / 5, chance(logits))
-    matrix = torch.stack([chance(60 * torch.eye(5)[[k] * 20]) for k in range(5)], 1)
-    bayes = matrix * logits.softmax(1) / chance(logits)[:, None]
-    torch.testing.assert_close(_audit._posterior(logits, labels, table).float(), bayes)
-
-
-def test_an_audit_holds_where_a_model_can_memorise():
-    X, y = embeddings(240, features=400, spread=0.5)
-    labels = paired(y, 0.2)
-    memorised = LegendreTronClassifier("noisy_label", weight_decay=0, epochs=150, random_state=0)
-    assert memorised.fit(X, labels).score(X, labels) > 0.95
-    state = torch.get_rng_state()
-    with torch.no_grad():
-        found = _audit.audit(X, labels)
-    assert torch.equal(torch.get_rng_state(), state)
-    assert average_precision_score(labels != y, -found.quality) > 0.95
-    assert (found.suggested == y).mean() > 0.95
-    assert found.noise_rate == pytest.approx((labels != y).mean(), abs=0.05)
-    assert all(given == (true + 1) % 8 for true, given, _ in found.confusions[:4])

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,15 +11,14 @@ import torch
 from scipy import sparse
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator, parametrize_with_checks
 from support import HINGES
 
 import legendretron_fast as lf
-from legendretron_fast._train import loop, named_losses
+from legendretron_fast._train import loop, metrics, named_losses
 from legendretron_fast.estimators import (
     LegendreTronClassifier,
     _fitted,
-    _metrics,
 )
 
 
@@ -33,9 +34,16 @@ def quick(loss="legendretron", **settings):
     )
 
 
-@parametrize_with_checks([quick(epochs=25), quick("gev", epochs=25)])
+@parametrize_with_checks([quick(loss, epochs=25, weight_decay=0.01) for loss in ("legendretron", "gev")])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.slow
+def test_scikit_learn_checks_with_the_search():
+    for estimator, check in estimator_checks_generator(quick(epochs=25)):
+        if not re.search("sparse_(array|matrix)|classifiers_train|array_api", check.func.__name__):
+            check(estimator)
 
 
 @pytest.mark.parametrize("step_decay", [None, 0.5])
@@ -121,7 +129,7 @@ def test_a_sparse_matrix_stays_sparse():
 def test_labels_of_any_type_come_back(names):
     X, y = blobs()
     labels = np.array(names)[y]
-    predicted = quick().fit(X, labels).predict(X)
+    predicted = quick(weight_decay=0.01).fit(X, labels).predict(X)
     assert predicted.dtype == labels.dtype
     assert (predicted == labels).mean() > 0.9
 
@@ -138,9 +146,10 @@ def test_a_data_frame_has_its_columns_checked():
 
 def test_class_weights_are_sample_weights_by_class():
     X, y = blobs(spread=0.5)
-    by_row = quick().fit(X, y, np.where(y == 2, 5.0, 1.0)).predict_proba(X)
-    np.testing.assert_allclose(quick(class_weight={2: 5}).fit(X, y).predict_proba(X), by_row)
-    assert by_row[:, 2].mean() > quick().fit(X, y).predict_proba(X)[:, 2].mean() + 0.1
+    plain, weighted = (quick(weight_decay=0.01, class_weight=w) for w in (None, {2: 5}))
+    by_row = plain.fit(X, y, np.where(y == 2, 5.0, 1.0)).predict_proba(X)
+    np.testing.assert_allclose(weighted.fit(X, y).predict_proba(X), by_row)
+    assert by_row[:, 2].mean() > plain.fit(X, y).predict_proba(X)[:, 2].mean() + 0.1
 
 
 def test_balanced_weights_undo_the_class_sizes():
@@ -181,6 +190,31 @@ def test_a_seed_repeats_the_fit_and_leaves_torch_alone():
     assert not np.allclose(first.coef_, other.coef_)
 
 
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_fits_in_threads_share_no_generator(recipe):
+    def fit(seed):
+        return quick(recipe=recipe, epochs=3, random_state=seed).fit(*blobs(60)).coef_
+
+    alone, state = list(map(fit, range(4))), torch.get_rng_state()
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(fit, range(4))), alone)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("scaling", loop.SCALINGS)
+def test_a_read_only_sparse_matrix_with_unsorted_indices(scaling):
+    X, y = blobs(60, features=3)
+    matrix = sparse.csr_matrix(X)[:, [2, 0, 1]]
+    for array in matrix.data, matrix.indices, matrix.indptr:
+        array.flags.writeable = False
+    ours, dense = (quick(scaling=scaling, epochs=2).fit(x, y) for x in (matrix, X[:, [2, 0, 1]]))
+    np.testing.assert_allclose(ours.coef_, dense.coef_, atol=1e-8)
+
+
+def test_a_monitor_ends_the_training():
+    assert quick(weight_decay=0).fit(*blobs(), monitor=lambda done: done == 3).n_iter_ == 3
+
+
 def test_every_backend_trains_the_same_model(fused):
     X, y = blobs(12)
     ours, plain = (quick(epochs=2, backend=name).fit(X, y) for name in (fused.name, "reference"))
@@ -211,10 +245,10 @@ def test_a_refused_fit_names_its_cause_and_leaves_no_model(settings, message):
 def test_predicting_in_chunks_changes_nothing(monkeypatch):
     X, y = blobs(50, spread=0.5)
     model = quick(epochs=5).fit(X, y)
-    whole = _metrics.Outcomes.of(model.predict_proba(X), model.classes_, y)
+    whole = model.predict_proba(X)
     scores = model.decision_function(X)
     monkeypatch.setattr(_fitted, "_SCORES_PER_CHUNK", 4 * 7)
-    np.testing.assert_allclose(_metrics.Outcomes.of_model(model, X, y), whole)
+    np.testing.assert_allclose(model.predict_proba(X), whole)
     np.testing.assert_allclose(model.decision_function(X), scores)
 
 
@@ -222,6 +256,6 @@ def test_metrics_by_hand():
     p = np.array([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.0, 1.0]])
     classes, y = np.array([3, 8]), np.array([3, 8, 8, 9])
     expected = -np.log([0.9, 0.1, 0.7, 1e-15]).mean()
-    outcomes = _metrics.Outcomes.of(p, classes, y)
+    outcomes = metrics.Outcomes.of(p, classes, y)
     assert outcomes.log_loss() == pytest.approx(expected)
     assert outcomes.calibration_error() == pytest.approx((2 * 0.4 + 0.3 + 1) / 4)

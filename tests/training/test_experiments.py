@@ -63,11 +63,14 @@ def test_each_experiment_writes_its_part_of_the_docs(run, tmp_path, name, expect
     assert image is None or (tmp_path / "docs" / image).read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_estimators_experiments_write_its_page(run):
+def test_the_estimators_experiments_write_its_page(run, tmp_path):
     page = run("defaults", "--sets", "iris", "cifar100n", page="estimator.md")
     assert "| iris | " in page and "| cifar100n | " in page
-    page = run("wrong_labels", "--sets", "cifar100n", "--methods", "audit", page="estimator.md")
-    assert "| iris | " in page and "| CIFAR-100N, crowd labels | 0." in page
+    page = run("wrong_labels", "--sets", "cifar100n", "--methods", "audit", page="audit.md")
+    assert "| CIFAR-100N, crowd labels | 0." in page
+    only = "--sets", "cifar100n", "--methods", "audit", f"--cache={tmp_path}"
+    assert run("audit_scores", *only, page="audit.md").count("| CIFAR-100N, crowd labels | ") == 2
+    assert "| letter | 25% | " in run("calibration", "--sets", "letter", page="estimator.md")
 
 
 def test_an_interrupted_experiment_resumes(run, tmp_path):

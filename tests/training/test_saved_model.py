@@ -1,13 +1,15 @@
 """The classifier's file format."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from legendretron_fast._train import named_losses
-from legendretron_fast.estimators import LegendreTronClassifier, WestonWatkinsSVC, _saved
+from legendretron_fast.estimators import LegendreTronClassifier, WestonWatkinsSVC
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "classifier-v1.npz"
 VERSION_2 = VERSION_1.with_name("classifier-v2.npz")
@@ -52,9 +54,8 @@ def test_a_loaded_model_is_the_saved_one(tmp_path, settings):
 
 
 def test_column_names_and_text_labels_survive(tmp_path):
-    pandas = pytest.importorskip("pandas")
-    frame = pandas.DataFrame(X, columns=["a", "b", "ç"])
-    model = fitted(X=frame, y=pandas.Series(["no", "sí"] * 20))
+    frame = pd.DataFrame(X, columns=["a", "b", "ç"])
+    model = fitted(X=frame, y=pd.Series(["no", "sí"] * 20))
     model.save(tmp_path / "model")
     loaded = LegendreTronClassifier.load(tmp_path / "model")
     assert loaded.feature_names_in_.tolist() == ["a", "b", "ç"]
@@ -73,9 +74,9 @@ def test_version_1_still_predicts_what_it_did():
 
 
 def test_version_2_still_predicts_what_it_did():
-    model, layout = _saved.read(VERSION_2, LegendreTronClassifier)
-    assert (layout.label, layout.names) == ("kind", ["a", "b", "Größe"])
-    rows = pytest.importorskip("pandas").DataFrame([[2, 1.5, 0], [0, 0.5, 1]], columns=layout.names)
+    model = LegendreTronClassifier.load(VERSION_2)
+    assert model.metadata_ == {"file": {"first_index": None, "label": "kind"}}
+    rows = pd.DataFrame([[2, 1.5, 0], [0, 0.5, 1]], columns=["a", "b", "Größe"])
     expected = [
         [0.5058371256, 0.4628102537, 0.0313526208],
         [0.2192359857, 0.3726418155, 0.4081221988],
@@ -85,9 +86,35 @@ def test_version_2_still_predicts_what_it_did():
     assert model.loss_.noise_rate() == pytest.approx(0.1111927)
 
 
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+def test_a_noisy_label_model_of_release_0_1_0_opens_whole(tmp_path):
+    stored = pickle.loads(VERSION_1.with_name("classifier-v2-noisy.pickle").read_bytes())
+    stored["model"].save(tmp_path / "again")
+    paths = VERSION_1.with_name("classifier-v2-noisy.npz"), tmp_path / "again"
+    for model in stored["model"], *map(LegendreTronClassifier.load, paths):
+        np.testing.assert_allclose(model.predict_proba(stored["X"]), stored["proba"], rtol=1e-9)
+        assert model.noise_rate_ == pytest.approx(stored["noise_rate"])
+        assert model.confusions_[0] == pytest.approx(stored["confusion"])
+        assert (
+            model.get_params() == LegendreTronClassifier("noisy_label", random_state=0).get_params()
+        )
+
+
+def test_version_3_still_predicts_what_it_did():
+    model = LegendreTronClassifier.load(VERSION_1.with_name("classifier-v3.npz"))
+    rows = [[1, 0.5, "red", "a tall oak"], [2, None, "blue", "cones"]]
+    expected = [
+        [0.0736540823, 0.0774887996, 0.848857118],
+        [0.1136154696, 0.8057413264, 0.080643204],
+    ]
+    found = model.predict_proba(pd.DataFrame(rows, columns=["id", "girth", "bark", "note"]))
+    np.testing.assert_allclose(found, expected, atol=1e-9)
+    assert model.metadata_ == {"file": {"label": "kind"}}
+
+
 def test_a_later_version_asks_for_an_upgrade(tmp_path):
-    with pytest.raises(ValueError, match=r"format version 3, .* upgrade"):
-        LegendreTronClassifier.load(edited(tmp_path, header={"version": 3}))
+    with pytest.raises(ValueError, match=r"format version 4, .* upgrade"):
+        LegendreTronClassifier.load(edited(tmp_path, header={"version": 4}))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +136,9 @@ def test_an_inconsistent_file_is_refused(tmp_path, changes):
         ({"coef": np.full((3, 3), "a")}, "coef is <U1"),
         ({"classes": np.array([5, 0, 10])}, "classes must be"),
         ({"feature_names": np.array(["a"])}, "it has 1 names for 3 features"),
-        ({"header": {"first_index": 2}}, "its first_index is 2"),
+        ({"header": {"temperature": 0}}, "its temperature is 0"),
+        ({"columns": np.frombuffer(b"[]", np.uint8)}, "its columns give 0 features, not 3"),
+        ({"columns": np.frombuffer(b'[{"kind": "x", "name": "a"}]', np.uint8)}, "the column 'a'"),
         ({"classes": np.arange(1000)}, r"loss.rows has shape \(.*3\), not \(.*1000\)"),
     ],
 )
