@@ -42,7 +42,7 @@ def _features(method: str, texts: list[str], known: np.ndarray) -> Any:
 def _baseline(X: Any, y: np.ndarray, split: np.ndarray) -> tuple[float, np.ndarray]:
     fit, validation, test = (split == part for part in range(3))
     model, scores = LogisticRegression(warm_start=True, tol=1e-5, max_iter=200), {}
-    for C in 3, 10, 30, 100, 300:
+    for C in 3, 10, 30, 100, 300, 1000:
         scores[C] = model.set_params(C=C).fit(X[fit], y[fit]).score(X[validation], y[validation])
     best = max(scores, key=scores.__getitem__)
     model.set_params(C=best, warm_start=False).fit(X[~test], y[~test])

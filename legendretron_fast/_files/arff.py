@@ -29,10 +29,11 @@ def _sparse(line: str, zeros: list[str], place: str) -> list[str]:
     return values
 
 
-def read(blocks: Iterable[str], path: str) -> Table:
+def read(blocks: Iterable[str], count: int, path: str) -> Table:
     numbered = ((n, line.strip()) for n, line in enumerate(text.lines(blocks), 1))
     lines = ((n, line) for n, line in numbered if line and not line.startswith("%"))
-    names, zeros, nominal = [], [], []
+    names: list[str] = []
+    zeros, nominal, number = [], [], 0
     for number, line in lines:
         if line.lower().startswith("@data"):
             break
@@ -49,12 +50,14 @@ def read(blocks: Iterable[str], path: str) -> Table:
                 f"{path}, line {number}: {line[:40]!r} is not ARFF's @data, or an @attribute that "
                 "is numeric, nominal, a string or a date"
             )
-    cells = Cells(path, len(names))
+    cells = Cells(path, len(names), count - number)
     for number, line in lines:
         if line[0] + line[-1] == "{}":
             values = _sparse(line, zeros, f"{path}, line {number}")
         else:
-            values = list(map(_value, _CELL.findall(line + ",")))
+            values = list(
+                map(_value, _CELL.findall((line if "," in line else line.replace("\t", ",")) + ","))
+            )
         if len(values) != len(names):
             raise ValueError(
                 f"{path}, line {number}: it has {len(values)} values for ARFF's {len(names)} "
@@ -62,5 +65,5 @@ def read(blocks: Iterable[str], path: str) -> Table:
             )
         cells.add(number, values)
     table = cells.table(names)
-    table.nominal = nominal
+    table.nominal, table.separator = nominal, ","
     return table

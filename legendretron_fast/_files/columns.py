@@ -133,12 +133,24 @@ def _floats(
     return result
 
 
-def _strings(table: Table, position: int, values: pa.Array) -> np.ndarray:
-    coded = values.cast(_TEXT).dictionary_encode()  # so that equal cells share one string
+def _check_decoded(table: Table, position: int, values: pa.Array, request: Request) -> None:
+    if table.separator and request.encoding is None:
+        row = numbers.first(pc.match_substring(values, UNDECODED))
+        if row is not None:
+            cause = f"{values[row].as_py()[:40]!r} {NAME_THE_ENCODING}"
+            raise table.error(row, position, f"{cause}. To take it as it is, give --encoding utf-8")
+
+
+def _strings(table: Table, position: int, values: pa.Array, request: Request) -> np.ndarray:
+    _check_decoded(table, position, values := values.cast(_TEXT), request)
+    coded = values.dictionary_encode()  # so that equal cells share one string
     distinct = np.array([*coded.dictionary.to_pylist(), None], dtype=object)
-    if (row := numbers.first(pc.match_substring(values.cast(_TEXT), UNDECODED))) is not None:
-        raise table.error(row, position, f"{values[row].as_py()[:40]!r} {NAME_THE_ENCODING}")
     return distinct[coded.indices.fill_null(len(distinct) - 1).to_numpy()]
+
+
+def _copy(table: Table, position: int, request: Request) -> list[str]:
+    _check_decoded(table, position, values := table.read(position), request)
+    return ["" if cell is None else str(cell) for cell in values.to_pylist()]
 
 
 def _features(
@@ -157,7 +169,7 @@ def _features(
         values = cells.pop(at)
         as_words = kinds.get(name) in ("category", "text") and pa.types.is_primitive(values.type)
         if as_words or (values.type == _TEXT and numeric.pop(at, None) is None):
-            features.append((name, _strings(table, at, values)))
+            features.append((name, _strings(table, at, values, request)))
         elif (part := _floats(table, at, values, decimal, request)).ndim == 1:
             features.append((name, part))
         else:
@@ -222,12 +234,13 @@ def select(table: Table, request: Request, model: Layout | None) -> Data:
     doubts.check_sums(table, features.values(), request)
     X = pd.DataFrame(features, index=pd.RangeIndex(len(table.rows)))
     copied = {
-        table.names[at]: ["" if cell is None else str(cell) for cell in table.read(at).to_pylist()]
-        for at in table.chosen(request.copy, "to copy")
+        table.names[at]: _copy(table, at, request) for at in table.chosen(request.copy, "to copy")
     }
     name = None if label is None else table.names[label]
     kinds = {key: kind for key, kind in kinds.items() if key in features}
-    layout = Layout(X.shape[1], None, name, table.names, table.headed, kinds, gaps=True)
+    layout = Layout(
+        X.shape[1], None, name, table.names, table.headed, kinds, gaps=True, missing=request.missing
+    )
     return Data(
         _for_model(table, X, model) if model else X, y, table.rows, layout, table.notes, copied
     )

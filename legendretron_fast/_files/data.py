@@ -45,7 +45,7 @@ class Layout(NamedTuple):
         label, columns, headed: a table's label column, all its columns, and whether a header
             named them.
         kinds: a table's features by name, each with its kind.
-        gaps: whether the model can take a missing cell.
+        gaps, missing: whether the model can take a missing cell, and the user's marks of one.
         usage: the share of the rows that had each of the first LIBSVM indices.
     """
 
@@ -56,6 +56,7 @@ class Layout(NamedTuple):
     headed: bool = True
     kinds: Mapping[str, str] | None = None
     gaps: bool = False
+    missing: Sequence[str] = ()
     usage: Sequence[float] | None = None
 
 

@@ -26,11 +26,17 @@ _BYTES_PER_CHARACTER, _BYTES_PER_CELL = 2, 24  # the text twice; two offsets and
 class Cells:
     """Rows of text of one width, gathered in Arrow's memory and within the limits."""
 
-    def __init__(self, path: str, width: int) -> None:
+    def __init__(self, path: str, width: int, lines: int) -> None:
         limits.check(path, width, limits.COLUMNS, "columns")
         self.path, self.width, self.rows, self.bytes = path, width, array("q"), 0
         self.pending: list[str] = []
         self.batches: list[pa.Array] = []
+        self._check(lines)
+
+    def _check(self, rows: int) -> None:
+        limits.check(self.path, rows * self.width, limits.ENTRIES, "cells")
+        needed = _BYTES_PER_CHARACTER * self.bytes + _BYTES_PER_CELL * rows * self.width
+        limits.check_memory(self.path, needed)
 
     def add(self, row: int, cells: list[str]) -> None:
         self.rows.append(row)
@@ -41,9 +47,7 @@ class Cells:
     def _flush(self) -> None:
         self.batches.append(pc.utf8_trim_whitespace(pa.array(self.pending, pa.large_string())))
         self.pending, self.bytes = [], self.bytes + self.batches[-1].buffers()[2].size
-        limits.check(self.path, count := len(self.rows) * self.width, limits.ENTRIES, "cells")
-        needed = _BYTES_PER_CHARACTER * self.bytes + _BYTES_PER_CELL * count
-        limits.check_memory(f"the start of {self.path}", needed)
+        self._check(len(self.rows))
 
     def table(self, names: list[str]) -> Table:
         self._flush()
@@ -97,11 +101,17 @@ def _names(
 
 
 def read(
-    blocks: Iterable[str], header: Header, path: str, request: Request, model: Layout | None
+    blocks: Iterable[str],
+    count: int,
+    header: Header,
+    path: str,
+    request: Request,
+    model: Layout | None,
 ) -> Table:
+    """`blocks` is the whole text, which has `count` lines if that is known."""
     start = row_of(header, path, request, model)
     names = _names(header, start, path, request, model)
-    cells, width, lines = Cells(path, len(names)), len(names), text.lines(blocks)
+    cells, width, lines = Cells(path, len(names), count), len(names), text.lines(blocks)
     if header.hinted:
         next(lines)
     # Rows to predict often end before a last column of labels.
@@ -140,6 +150,8 @@ def read(
     if not start:
         order = "in the training file's order" if model and model.kinds else "by their numbers"
         table.notes.append(f"{path} has no header, so its columns are known {order}")
+    elif header.matches <= 0 and request.header is None:
+        table.notes.append(f"{path}: row {start} is taken for the header")
     if spanning:
         table.notes.append(f"{path}: quoted text spans several lines in row {listed(spanning)}")
     blank = np.isin(table.rows, empty)

@@ -60,13 +60,14 @@ def _by_kind(
         return parquet.read(file, path)
     if start.startswith(npz.MAGIC):
         return npz.read_data(file, path, model)
-    head, blocks = text.peek(text.blocks(file, path, request.encoding))
+    blocks, lines = text.blocks(file, path, request.encoding)
+    head, blocks = text.peek(blocks)
     if request.label and not head.strip():
         raise ValueError(f"{path} is empty")
     if _ARFF.match(head):
         from . import arff
 
-        return arff.read(blocks, path)
+        return arff.read(blocks, lines, path)
     # One column of numbers, which a table may be, has the shape of LIBSVM's labels alone.
     is_table = request.header is not None or bool(model and not model.headed and ":" not in head)
     if (likeness := libsvm.likeness(head)) < 1 or is_table:
@@ -79,5 +80,5 @@ def _by_kind(
 
         found = header.find(head, request, model)
         if found.cells and (is_table or found.matches > 0 or likeness < 0.5):
-            return delimited.read(blocks, found, path, request, model)
+            return delimited.read(blocks, lines, found, path, request, model)
     return libsvm.read(blocks, path, request, model)

@@ -90,15 +90,19 @@ def _is_header(header: Header, label: str | None) -> bool | None:
         for cell, column in zip(first, columns, strict=True)
         if 2 * sum(map(is_number, column)) > sum(value not in MISSING for value in column)
     ]
-    if any(not is_number(cell) and cell not in MISSING for cell in over_numbers):
-        return True
+    at = int(label or 0) - 1
+    is_class = 0 <= at < len(first) and first[at] in columns[at]
+    words = sum(not is_number(cell) and cell not in MISSING for cell in over_numbers)
+    if 2 * words > len(over_numbers):
+        return None if is_class else True
+    if words:  # a few names among years, or a row of data with a slip
+        return False if is_class else None
     numbers = list(filter(is_number, first))
     if len(numbers) > 1 and numbers == list(map(str, range(len(numbers)))):
         return len(numbers) > 3 or None  # pandas names an array's columns so
     # Years may name columns of numbers, but then the label's cell is a name too.
-    at = int(label or 0) - 1
     if 0 <= at < len(first):
-        return False if first[at] in columns[at] or is_number(first[at]) else None
+        return False if is_class or is_number(first[at]) else None
     return False if label or len(over_numbers) == len(first) else None
 
 

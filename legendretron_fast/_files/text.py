@@ -107,20 +107,22 @@ def _within_limits(blocks: Iterator[str], path: str, stored: int | None) -> Iter
         yield block
 
 
-def blocks(file: io.BufferedReader, path: str, encoding: str | None = None) -> Iterator[str]:
-    """The text in pieces, with every kind of line ending as a newline.
+def blocks(
+    file: io.BufferedReader, path: str, encoding: str | None = None
+) -> tuple[Iterator[str], int]:
+    """The text in pieces, with every kind of line ending as a newline, and its count of lines.
 
     Parsing is slow and takes memory, so a first pass looks for damage and checks the limits. A
-    pipe can be read only once, and is checked as it goes.
+    pipe can be read only once, and is checked as it goes, so its count is 0.
     """
-    status, stored = os.fstat(file.fileno()), None
+    status, stored, count = os.fstat(file.fileno()), None, 0
     if stat.S_ISREG(status.st_mode):
         stored, start = status.st_size, file.tell()
         limits.check(path, stored, limits.BYTES, "bytes")
-        for _ in _within_limits(_blocks(file, path, encoding), path, stored):
-            pass
+        for block in _within_limits(_blocks(file, path, encoding), path, stored):
+            count += block.count("\n")
         file.seek(start)
-    return _within_limits(_blocks(file, path, encoding), path, stored)
+    return _within_limits(_blocks(file, path, encoding), path, stored), count
 
 
 def peek(blocks: Iterator[str]) -> tuple[str, Iterator[str]]:

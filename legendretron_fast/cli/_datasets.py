@@ -11,7 +11,7 @@ from .._files.data import Data, Layout, Request
 from . import _file_flags
 
 # What a model's metadata keeps of its training file. It knows the rest itself.
-REMEMBERED = "first_index", "label", "columns", "headed", "usage"
+REMEMBERED = "first_index", "label", "columns", "headed", "missing", "usage"
 _SHOWN = 40
 _TAKEN = {
     "number": "taken as numbers",
@@ -91,7 +91,7 @@ def read_test(args: argparse.Namespace, training: Layout) -> Data:
 
 def _layout_of(model: Any, path: str) -> Layout:
     stored = model.metadata_.get("file", {})
-    forms = int, str, list, bool, list
+    forms = int, str, list, bool, list, list
     if not isinstance(stored, dict) or stored.get("first_index") not in (None, 0, 1):
         raise ValueError(f"{path} is damaged: it describes its training file as {stored!r:.80}")
     for key, form in zip(REMEMBERED, forms, strict=True):
@@ -109,7 +109,12 @@ def _layout_of(model: Any, path: str) -> Layout:
 def read_for_model(args: argparse.Namespace, model: Any) -> Data:
     layout = _layout_of(model, args.model)
     label = layout.label if args.label is None else args.label
-    data = read(args.file, _file_flags.request(args)._replace(label=label, unlabelled=True), layout)
+    wanted: dict[str, Any] = {
+        "label": label,
+        "unlabelled": True,
+        "missing": [*args.missing, *layout.missing],
+    }
+    data = read(args.file, _file_flags.request(args)._replace(**wanted), layout)
     if args.label is not None and data.y is None:
         raise ValueError(f"{args.file} has no column {args.label!r} for the labels")
     _note_gaps(X := data.X)

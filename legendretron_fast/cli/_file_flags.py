@@ -73,7 +73,8 @@ def add_to(parser: argparse.ArgumentParser, for_model: bool = False) -> Any:
 def request(args: argparse.Namespace, for_test: bool = False) -> Request:
     given = vars(args)
     kinds = {names: kind for flag, kind in _KINDS.items() for names in given.get(flag, ())}
-    flags = {name: given[name] for name in Request._fields if name in given}
+    flags: dict[str, Any] = {name: given[name] for name in Request._fields if name in given}
     if for_test:
-        flags |= {name: given["test_" + name] for name in _OWN_FOR_TEST} | {"prefix": "--test-"}
+        flags |= {name: given["test_" + name] for name in _OWN_FOR_TEST}
+        flags["prefix"] = "--test-"
     return Request(**flags, kinds=kinds)

@@ -169,7 +169,7 @@ def audit(
         )
     encoding = _frames.fit(features, columns, embed)
     if features is None:
-        X = check_array(probabilities, dtype=INPUT["dtype"], input_name="probabilities")
+        X = check_array(probabilities, dtype=INPUT["dtype"], ensure_all_finite=False)
     else:
         X = check_array(_frames.transform(encoding, features), input_name="features", **INPUT)
     if X.shape[0] != len(y):
@@ -177,9 +177,8 @@ def audit(
         raise ValueError(f"there are {len(y):,} labels, but {X.shape[0]:,} rows of {what}")
 
     if features is None:
-        named, index = _classes_of(probabilities, X.shape[1], classes).tolist(), {}
-        for label in (*classes.tolist(), *named):
-            index.setdefault(label, len(index))
+        named = _classes_of(probabilities, X.shape[1], classes).tolist()
+        index = {label: at for at, label in enumerate(dict.fromkeys([*classes.tolist(), *named]))}
         if len(index) > len(classes):
             alike = len(set(map(type, index))) == 1 and classes.dtype != object
             classes = np.array(list(index), dtype=None if alike else object)

@@ -18,6 +18,7 @@ _BOLDNESS = 1  # nats for each e-fold of sharpness, or a few rows would excuse a
 # The rest were chosen on the validation rows of bench/experiments/audit_scores.py.
 _SURE = 0.5  # the share of a class's rows, the surest, from which its rates are counted
 _PRIOR_ROWS = 3, 10, 30, 100, 1000  # with even noise, added to each class; the likeliest is taken
+_LEARNED, _KEPT = (0, 0.5, 1), 0.1  # shares of the noise to take out of p, and what always stays
 _REFUTED = 0.03  # nats a row by which the rates explain the labels worse than the model alone
 _EVENNESS, _HARDNESS = 0.75, 2.5  # the powers of the even rates and of a row's entropy, if so
 
@@ -55,73 +56,82 @@ class Verdict(NamedTuple):
     informed: bool  # the model is clearly better than chance
 
 
-def _surest(rows: Rows, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's predicted class, and whether it is among the surest rows of that class."""
-    named = rows.p[:, :-1]
-    best = np.take_along_axis(rows.classes, named.argmax(1)[:, None], 1)[:, 0]
-    order, sizes = np.lexsort([-named.max(1), best]), np.bincount(best, minlength=count)
-    rank = np.empty(len(best))
-    rank[order] = np.arange(len(best)) - (sizes.cumsum() - sizes)[best[order]]
-    return best, rank < _SURE * sizes[best]
+class _Votes:
+    """The labels of each class's surest rows, from which T is counted."""
+
+    def __init__(self, rows: Rows, count: int) -> None:
+        named, self.count, self.labels = rows.p[:, :-1], count, rows.classes[:, 0]
+        self.best = best = np.take_along_axis(rows.classes, named.argmax(1)[:, None], 1)[:, 0]
+        order, sizes = np.lexsort([-named.max(1), best]), np.bincount(best, minlength=count)
+        rank = np.empty(len(best))
+        rank[order] = np.arange(len(best)) - (sizes.cumsum() - sizes)[best[order]]
+        self.sure = sure = rank < _SURE * sizes[best]
+        self.pairs, self.votes = np.unique((best * count + self.labels)[sure], return_counts=True)
+        self.totals = np.bincount(best[sure], minlength=count)
+        self.wrong = (np.count_nonzero((best != self.labels)[sure]) + 0.5) / (sure.sum() + 1)
+        own = best[:, None], self.labels[:, None]
+        self.prior = max(_PRIOR_ROWS, key=lambda prior: np.log(self.rates(*own, prior)[sure]).sum())
+
+    def even(self, true: np.ndarray, given: np.ndarray) -> np.ndarray:
+        """T if wrong labels went to all classes alike."""
+        return np.where(true == given, 1 - self.wrong, self.wrong / (self.count - 1))
+
+    def rates(self, true: np.ndarray, given: np.ndarray, prior: int | None = None) -> np.ndarray:
+        """T[true, given], for some pairs in each row. A row has no vote on itself."""
+        wanted, prior = true * self.count + given, prior or self.prior
+        at = np.searchsorted(self.pairs, wanted).clip(max=len(self.pairs) - 1)
+        own = self.sure[:, None] & (true == self.best[:, None])
+        seen = np.where(self.pairs[at] == wanted, self.votes[at], 0)
+        seen = seen - (own & (given == self.labels[:, None]))
+        return (seen + prior * self.even(true, given)) / (self.totals[true] - own + prior)
+
+    def follow_the_rows(self) -> bool:
+        """Whether the labels that go against the model crowd among its unsure rows."""
+        against = self.best != self.labels
+        return bool((~self.sure).any() and against[~self.sure].mean() > max(0.5, 2 * self.wrong))
 
 
-def _votes(rows: Rows, count: int, best: np.ndarray, sure: np.ndarray) -> tuple[np.ndarray, ...]:
-    """What gives T[k, y], for each row's label y and each column k of `rows.p`.
+class _Fit(NamedTuple):
+    loss: float
+    q: np.ndarray
 
-    That is the sure rows of class k with the label y, all its sure rows, and the rate under even
-    noise. A row has no vote on itself.
-    """
-    labels = rows.classes[:, 0]
-    pairs, votes = np.unique(best[sure] * count + labels[sure], return_counts=True)
-    wanted = rows.classes * count + labels[:, None]
-    at = np.searchsorted(pairs, wanted).clip(max=len(pairs) - 1)
-    own = sure[:, None] & (rows.classes == best[:, None])
-    seen = np.where(pairs[at] == wanted, votes[at], 0) - own
-    totals = np.bincount(best[sure], minlength=count)[rows.classes] - own
 
-    wrong = (np.count_nonzero(best[sure] != labels[sure]) + 0.5) / (sure.sum() + 1)
-    even = np.where(np.arange(rows.p.shape[1]) == 0, 1 - wrong, wrong / (count - 1))
-    return np.pad(seen, ((0, 0), (0, 1))), np.pad(totals, ((0, 0), (0, 1))), even
+def _likeliest(p: np.ndarray, rates: np.ndarray, unnamed: int) -> _Fit:
+    """q at the sharpness that suits the labels best. The last column is for `unnamed` classes."""
+    logs = np.log(p / p.max(1, keepdims=True))
+
+    def at(log_sharpness: float) -> _Fit:
+        q = np.exp(np.exp(log_sharpness) * logs)
+        q[:, -1] *= unnamed
+        q /= q.sum(1, keepdims=True)
+        return _Fit(-np.log((q * rates).sum(1).clip(_TINY)).sum(), q)
+
+    search = {"bounds": (-2, 4), "options": {"xatol": 0.05}}
+    return at(minimize_scalar(lambda x: at(x).loss - _BOLDNESS * x, **search).x)
 
 
 def judge(rows: Rows, count: int) -> Verdict:
     """`count` is the number of classes."""
-    labels, (best, sure) = rows.classes[:, 0], _surest(rows, count)
-    seen, totals, even = _votes(rows, count, best, sure)
-    logs = np.log(rows.p / rows.p.max(1, keepdims=True))
+    votes, unnamed = _Votes(rows, count), count - rows.classes.shape[1]
+    labels, best = votes.labels[:, None], votes.best[:, None]
+    rest = np.full(labels.shape, votes.wrong / (count - 1))
+    rates, even = (np.hstack([T(rows.classes, labels), rest]) for T in (votes.rates, votes.even))
 
-    def true_class(log_sharpness: float) -> np.ndarray:
-        q = np.exp(np.exp(log_sharpness) * logs)
-        q[:, -1] *= count - rows.classes.shape[1]
-        return q / q.sum(1, keepdims=True)
+    # A model that has learned the noise gives some of its best class's probability to the labels
+    # that this class is often given.
+    leak = votes.rates(best, rows.classes) / votes.rates(best, best) * (rows.classes != best)
+    leak = np.pad(leak, ((0, 0), (0, 1))) * rows.p.max(1, keepdims=True)
+    cleaned = (np.maximum(rows.p - share * leak, _KEPT * rows.p) for share in _LEARNED)
+    loss, q = min((_likeliest(p, rates, unnamed) for p in cleaned), key=lambda fit: fit.loss)
 
-    def loss_at(log_sharpness: float, rates: np.ndarray) -> float:
-        return -np.log((true_class(log_sharpness) * rates).sum(1).clip(_TINY)).sum()
-
-    def fitted(rates: np.ndarray) -> tuple[float, float]:
-        """The logarithm of the likeliest sharpness, and the labels' log loss at it."""
-        found = minimize_scalar(
-            lambda x: loss_at(x, rates) - _BOLDNESS * x, bounds=(-2, 4), options={"xatol": 0.05}
-        )
-        return found.x, loss_at(found.x, rates)
-
-    at_best = np.nonzero(sure[:, None] & (rows.classes == best[:, None]))
-    tables = ((seen + prior * even) / (totals + prior) for prior in _PRIOR_ROWS)
-    rates = max(tables, key=lambda table: np.log(table[at_best]).sum())
-    (log_sharpness, loss), (_, alone) = fitted(rates), fitted(np.eye(len(even))[0])
-    sizes = np.bincount(labels)
+    alone, plain = _likeliest(rows.p, np.eye(rates.shape[1])[0], unnamed)
+    sizes = np.bincount(votes.labels)
     entropy = -xlogy(sizes, sizes / len(labels)).sum()
     if entropy - min(loss, alone) < max(_LEAST_SHARE * entropy, _LEAST_NATS):
-        return Verdict(labels, rows.p[:, 0], informed=False)
-    q = true_class(log_sharpness)
-    # Noise may follow the row rather than its class. Then the rates fit badly, and the labels that
-    # go against the model crowd among its unsure rows.
-    easy, hard = (np.sum((best != labels) & part) / max(part.sum(), 1) for part in (sure, ~sure))
-    if loss - alone > _REFUTED * len(labels) and hard > max(0.5, 2 * easy):
-        rates, spread = (
-            rates ** (1 - _EVENNESS) * even**_EVENNESS,
-            -xlogy(q, q).sum(1, keepdims=True),
-        )
+        return Verdict(votes.labels, rows.p[:, 0], informed=False)
+    if loss - alone > _REFUTED * len(labels) and votes.follow_the_rows():
+        q, rates = plain, rates ** (1 - _EVENNESS) * even**_EVENNESS
+        spread = -xlogy(q, q).sum(1, keepdims=True)
         rates[:, 1:] *= (spread / spread.mean().clip(_TINY) + 1e-3) ** _HARDNESS
     joint = q * rates
     suggested = np.take_along_axis(rows.classes, joint[:, :-1].argmax(1)[:, None], 1)[:, 0]

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from legendretron_fast._files import files, limits, npz, text
+from legendretron_fast._files.data import Request
 from legendretron_fast.cli import main
 from legendretron_fast.estimators import LegendreTronClassifier, _fitted, _problem
 
@@ -78,6 +79,12 @@ def test_too_many_rows_are_refused_before_any_is_parsed(monkeypatch, limit, mess
     monkeypatch.setattr(limits, limit, 10**6)
     Path("big").write_bytes(gzip.compress(b"no row\n" + ROWS * 10**6))
     refused(files.read, message)
+
+
+def test_too_many_cells_are_refused_before_any_is_parsed():
+    Path("big").write_text(",".join(f"x{i}" for i in range(5000)) + "\n" + "1\n" * 500_000)
+    with pytest.raises(ValueError, match="big has 2,500,005,000 cells, and the limit is"):
+        files.read("big", Request("x0"))
 
 
 def test_a_plain_file_is_refused_by_its_size(monkeypatch):

@@ -179,7 +179,10 @@ def test_audit_numbers_the_rows_of_the_other_formats(command, name, first):
 
 @pytest.mark.parametrize("form", ["predict", "reversed", "numbered", "bare", "npy"])
 def test_audit_takes_probabilities_and_copies_columns_as_text(command, form):
-    truth, classes = np.arange(60) % 3, np.array([1, 2, 3] if form == "numbered" else ["=a", "b", "c"])
+    truth, classes = (
+        np.arange(60) % 3,
+        np.array([1, 2, 3] if form == "numbered" else ["=a", "b", "c"]),
+    )
     labels, p = classes[np.where(np.arange(60) == 7, 0, truth)], 0.85 * np.eye(3)[truth] + 0.05
     texts = ["=SUM(A1)", "007", 'a, "b"\nc', "", "NA"] * 12
     pd.DataFrame({"kind": labels, "note": texts}).to_csv("rows.csv", index=False)
@@ -228,6 +231,13 @@ def test_real_columns_are_named_and_predicted_from(command):
     np.testing.assert_allclose((found := pd.read_csv(io.StringIO(out))).iloc[:, 1:], expected, 1e-5)
     assert list(found.label[::2]) == ["fir", "oak"] and "as empty: row 6" in err
     assert "numbers: 'key', 'girth'" in command(*TRAIN, "--numeric", "key").err
+
+
+def test_the_model_remembers_the_marks_of_a_missing_cell(command, frame):
+    command(*TRAIN, "--missing", "-999")
+    Path("new").write_text("a,b,c\n-999,1,2\n,1,2\n")
+    _, marked, blank = command("predict", "model", "new", "--probabilities").out.split()
+    assert marked == blank
 
 
 def test_predict_reads_a_file_without_a_header_as_training_did(command):

@@ -227,7 +227,11 @@ def test_a_code_page_must_be_named(read, encoding, label):
 
 
 def test_a_code_page_does_no_harm_in_a_column_that_is_left_out(read):
-    assert read("x,who,label\n1,José,a\n".encode("cp1252"), drop=["who"]).X.tolist() == [[1]]
+    content = "x,who,label\n1,José,a\n".encode("cp1252")
+    assert read(content, drop=["who"]).X.tolist() == [[1]]
+    for request in {}, {"drop": ["who"], "copy": ["who"]}:
+        with pytest.raises(ValueError, match=r"row 2, column 'who': .* not UTF-8"):
+            read(content, **request)
 
 
 def test_columns_are_left_out_by_name(read):
@@ -296,6 +300,11 @@ def test_a_first_row_that_may_be_a_header_is_not_guessed(read):
     with pytest.raises(ValueError, match=r"row 1: it may be a header.*--header 1, or --header 0"):
         read(content, label="3")
     assert [len(read(content, label="3", header=row).y) for row in (0, 1)] == [3, 2]
+
+
+def test_a_slip_in_the_first_row_does_not_make_it_a_header(read):
+    with pytest.raises(ValueError, match=r"row 1, column 'column 1': '#DIV/0!' is not a finite"):
+        read("#DIV/0!,1,a\n2,5,b\n3,1,a\n", label="3")
 
 
 def test_stray_quotes_are_settled_by_a_flag(read):

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -228,3 +229,9 @@ def test_a_row_that_overflows_is_named(command, monkeypatch, flags):
     np.savez("rows.npz", X=[[0, 1]] * 3 + [[1.7e308, -1.7e308]])
     err = command("predict", "model", "rows.npz", *flags, status=2).err
     assert "rows.npz, X[3]: its features are too large" in err
+
+
+def test_the_commands_use_no_private_part_of_the_estimator():
+    private = re.compile(r"estimators(\._| import .*\b_)|\b(model|tested|saved|loss_)\._[a-z]")
+    sources = list(Path(cli.__file__).parent.glob("*.py"))
+    assert sources and not [path for path in sources if private.search(path.read_text("utf-8"))]

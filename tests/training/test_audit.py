@@ -52,7 +52,7 @@ def test_the_columns_of_probabilities_find_their_classes(monkeypatch):
     [
         ([0, 1], [[2, -1], [0, 1]], "at position 0 .* take the softmax"),
         ([0, 1], [[1, 0], [0.5, 0.2]], "at position 1 sums to 0.7"),
-        ([0, 1], [[1, 0], [np.nan, 1]], "probabilities contains NaN"),
+        ([0, 1], [[1, 0], [np.nan, 1]], "at position 1 sums to nan"),
         (["a", "b"], np.eye(3)[:2], "3 columns for 2 distinct labels"),
         (["a", "b"], pd.DataFrame(np.eye(2), columns=["p_a", "p_b"]), "named for distinct classes"),
         ([0, 1, 1], np.eye(2), "3 labels, but 2 rows of probabilities"),

@@ -34,7 +34,9 @@ def quick(loss="legendretron", **settings):
     )
 
 
-@parametrize_with_checks([quick(loss, epochs=25, weight_decay=0.01) for loss in ("legendretron", "gev")])
+@parametrize_with_checks(
+    [quick(loss, epochs=25, weight_decay=0.01) for loss in ("legendretron", "gev")]
+)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

@@ -43,6 +43,7 @@ def fitted(X=FRAME, **settings):
         ("x", FRAME.note, "text"),
         ("x", [f"画面が{row}回消えた" for row in ROWS], "text"),
         ("x", pd.date_range("2024-01-01", periods=60), "date"),
+        ("x", ["5 Mar 2024", "March 6, 2024"] * 30, "date"),
         ("x", [None] * 60, "empty"),
     ],
 )
