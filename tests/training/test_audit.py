@@ -30,7 +30,7 @@ def test_the_counts_add_up(classes):
         assert rate == rows / np.count_nonzero(found.suggested == true)
     own = p[np.arange(len(p)), labels]
     ours, plain = (average_precision_score(wrong, -score) for score in (found.quality, own))
-    assert ours > max(plain - 0.002, 0.95)
+    assert 1 - ours < (1 - plain) / 4 + 0.002  # with two classes, both give one order
 
 
 def test_the_columns_of_probabilities_find_their_classes(monkeypatch):
