@@ -61,7 +61,7 @@ def add_to(parser: argparse.ArgumentParser, for_model: bool = False) -> Any:
         add("--embed", metavar="MODEL", help="a sentence encoder for the text, in place of TF-IDF")
         add("--spellings", choices=("merge", "keep"), help="of labels such as cat and Cat")
         add("--skip-unlabelled", action="store_true", help="leave out the rows without a label")
-    add("--missing", **many | {"metavar": "TEXT"}, help="one more mark of a missing cell")
+    add("--missing", action="append", default=[], metavar="TEXT", help="marks a missing cell")
     add_places(add)
     add("--all-rows", action="store_true", help="take rows that look like totals or notes as data")
     add("--quotes", choices=("yes", "no"), help="whether quotes enclose cells, where in doubt")
@@ -73,8 +73,8 @@ def add_to(parser: argparse.ArgumentParser, for_model: bool = False) -> Any:
 def request(args: argparse.Namespace, for_test: bool = False) -> Request:
     given = vars(args)
     kinds = {names: kind for flag, kind in _KINDS.items() for names in given.get(flag, ())}
-    flags: dict[str, Any] = {name: given[name] for name in Request._fields if name in given}
-    if for_test:
-        flags |= {name: given["test_" + name] for name in _OWN_FOR_TEST}
-        flags["prefix"] = "--test-"
-    return Request(**flags, kinds=kinds)
+    flags = {name: given[name] for name in Request._fields if name in given}
+    if not for_test:
+        return Request(**flags, kinds=kinds)
+    flags.update({name: given["test_" + name] for name in _OWN_FOR_TEST})
+    return Request(**flags, prefix="--test-")

@@ -55,7 +55,8 @@ class Scoring:
                 cause = "its features are too large for the model, and its scores overflow"
                 raise ValueError(f"{self.path}, {part.place(row)}: {cause}") from error
             if p is None:
-                found = Outcomes(np.ones(len(labels)), np.ones(len(labels)), best == labels)
+                sure = np.ones(len(labels))
+                found = Outcomes(sure, sure, np.asarray(best) == labels)
             else:
                 best, found = p.argmax(1), Outcomes.of(p, classes, labels)
             self.parts.append(Outcomes(*(values[labels != _BLANK] for values in found)))
