@@ -10,7 +10,7 @@ import pytest
 
 import legendretron_fast
 from legendretron_fast import _interrupts
-from legendretron_fast._train.atomic import replacing
+from legendretron_fast._files.atomic import replacing
 from legendretron_fast.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and pipes")
@@ -119,6 +119,7 @@ def test_a_closed_pipe_for_the_error_message(monkeypatch):
         assert main(["predict", "missing", "rows"]) == 141
 
 
+@pytest.mark.slow
 def test_python_does_not_complain_of_a_closed_pipe_as_it_exits():
     with closed_pipe() as pipe:
         done = python("legendretron-fast", "--help", stdout=pipe)

@@ -6,7 +6,9 @@ import io
 import json
 import lzma
 import os
+import re
 import stat
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -105,20 +107,22 @@ def _within_limits(blocks: Iterator[str], path: str, stored: int | None) -> Iter
         yield block
 
 
-def blocks(file: io.BufferedReader, path: str, encoding: str | None = None) -> Iterator[str]:
-    """The text in pieces, with every kind of line ending as a newline.
+def blocks(
+    file: io.BufferedReader, path: str, encoding: str | None = None
+) -> tuple[Iterator[str], int]:
+    """The text in pieces, with every kind of line ending as a newline, and its count of lines.
 
     Parsing is slow and takes memory, so a first pass looks for damage and checks the limits. A
-    pipe can be read only once, and is checked as it goes.
+    pipe can be read only once, and is checked as it goes, so its count is 0.
     """
-    status, stored = os.fstat(file.fileno()), None
+    status, stored, count = os.fstat(file.fileno()), None, 0
     if stat.S_ISREG(status.st_mode):
         stored, start = status.st_size, file.tell()
         limits.check(path, stored, limits.BYTES, "bytes")
-        for _ in _within_limits(_blocks(file, path, encoding), path, stored):
-            pass
+        for block in _within_limits(_blocks(file, path, encoding), path, stored):
+            count += block.count("\n")
         file.seek(start)
-    return _within_limits(_blocks(file, path, encoding), path, stored)
+    return _within_limits(_blocks(file, path, encoding), path, stored), count
 
 
 def peek(blocks: Iterator[str]) -> tuple[str, Iterator[str]]:
@@ -142,3 +146,10 @@ def lines(blocks: Iterable[str]) -> Iterator[str]:
         pieces.append(rest)
     if last := "".join(pieces):
         yield last
+
+
+def spelling(word: str, exact_up_to: int = 1) -> str:
+    """What `Cat` and `cat.` share, or `1` and `+1.0`. `A` and `a` are often two codes."""
+    word = " ".join(unicodedata.normalize("NFKC", word).split())
+    word = re.sub(r"^\+?(-?\d+)([.,]0{1,2})?$", r"\1", word).rstrip(".") or word
+    return word.casefold() if len(word) > exact_up_to else word
