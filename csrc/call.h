@@ -61,6 +61,7 @@ struct Call {
   Reduction reduction = Reduction::kMean;
   bool plus = false;  // softmax+: a last class with z = 0, and no centring
   bool fenchel_young = false, pinned = false, learn_scale = true, differentiable = false;
+  bool spares_wide_rows = false;  // whether a prediction takes them round the net
   Index ignore_index = -100;
   double smoothing = 0, z_loss = 0, alpha = 1.5, xi = 0, plain_share = 0;
   double softcap = 0;   // 0 is off

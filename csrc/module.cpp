@@ -139,6 +139,7 @@ class Kernel {
       call.smoothing = call.z_loss = 0;
     }
     call.fenchel_young &= is_loss();
+    call.spares_wide_rows = call.plain_share != 0;
     if (!(is_loss() && call.rows)) call.plain_share = 0;
     return call;
   }

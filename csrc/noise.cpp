@@ -23,8 +23,8 @@ Noise read_table(const nb::tuple& table, A sources) {
   require(classes > 0 && classes <= kMaxClasses, "rivals");
   noise.rivals = as_array<std::int32_t>(rivals, classes * (kSlots - 1), "rivals");
   noise.counts = as_array<Index>(counts, classes * (kSeen + 1), "counts");
-  noise.totals = as_array<Index>(totals, classes + kSums, "totals");
-  noise.pending = as_array<Index>(pending, classes * (kClaim + 1), "pending");
+  noise.totals = as_array<Index>(totals, classes + kSums + kGates, "totals");
+  noise.pending = as_array<Index>(pending, (classes + 1) * (kClaim + 1), "pending");
   noise.recent = as_array<float>(recent, 2 * kRecent + 2, "recent");
   require(sources.is_valid() && sources.ndim() == 2 && sources.shape(1) > 0, "sources");
   noise.rows = sources.shape(0);
@@ -33,10 +33,10 @@ Noise read_table(const nb::tuple& table, A sources) {
   return noise;
 }
 
-void read_rates(Noise& noise, A rates) {
-  noise.rates = as_flat(rates, "rates");
-  require(noise.slots == kSlots && noise.rates.cols == noise.rows * kRates, "rates");
-  require(noise.rates && element_bytes(noise.rates.dtype) >= 4, "rates");
+void read_chances(Noise& noise, A chances) {
+  noise.chances = as_flat(chances, "chances");
+  require(noise.slots == kSlots && noise.chances.cols == noise.rows * (kSlots + 1), "chances");
+  require(noise.chances && element_bytes(noise.chances.dtype) >= 4, "chances");
 }
 
 void launch(NoiseStep step, const Noise& noise) {
@@ -44,23 +44,25 @@ void launch(NoiseStep step, const Noise& noise) {
   run(step, noise);
 }
 
-void look_up(int threads, const nb::tuple& table, A labels, A sources, A rates) {
+void look_up(int threads, const nb::tuple& table, A labels, A sources, A rates, A chances) {
   Noise noise = read_table(table, sources);
-  read_rates(noise, rates);
+  read_chances(noise, chances);
+  noise.rates = as_flat(rates, "rates");
+  require(noise.rates.cols == noise.rows * kRates && noise.rates.dtype == noise.chances.dtype, "rates");
   noise.labels = as_array<Index>(labels, noise.rows, "target");
   require(threads > 0, "threads");
   noise.threads = threads;
   launch(NoiseStep::kLookUp, noise);
 }
 
-void tally(const nb::tuple& table, A sources, A rates, A evidence, A dominance, A upstream) {
+void tally(const nb::tuple& table, A sources, A chances, A evidence, A dominance, A upstream) {
   Noise noise = read_table(table, sources);
-  read_rates(noise, rates);
+  read_chances(noise, chances);
   noise.evidence = as_flat(evidence, "evidence");
-  require(noise.evidence && noise.evidence.dtype == noise.rates.dtype, "evidence");
+  require(noise.evidence && noise.evidence.dtype == noise.chances.dtype, "evidence");
   require(noise.evidence.cols >= noise.rows * (kEvidenceFields + kSlots), "evidence");
   if ((noise.dominance = as_flat(dominance, "dominance"))) {
-    require(noise.dominance.dtype == noise.rates.dtype, "dominance");
+    require(noise.dominance.dtype == noise.chances.dtype, "dominance");
     require(noise.dominance.cols == noise.rows, "dominance");
   }
   Call reduced;

@@ -263,6 +263,7 @@ class Config(NamedTuple):
     record: Any  # a RecordLayout
     net: Any  # a Net or None. Triton 3.6 passes it on only through a `tl.constexpr` variable.
     capped: bool
+    spares: bool = False  # whether a prediction takes wide rows round the net
     # The launches that come before the loss leave the rest as they are, and so serve every loss.
     plain: Any = None  # under a plain share, the Config of that loss, which has no net
     named: Any = None  # a Named or None, likewise

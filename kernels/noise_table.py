@@ -14,10 +14,11 @@ from triton.language import tensor
 from legendretron_fast._ops.plan import TablePlan
 from legendretron_fast.reference import noise_table as reference
 from legendretron_fast.reference import noisy
-from legendretron_fast.reference.noise_table import Lesson, NoiseCounts
+from legendretron_fast.reference.noise_table import Lesson, Lines, NoiseCounts
 
-from . import runtime
+from . import noise_gates, runtime
 from .config import ceil_div
+from .noise_gates import AGED, BLEND, BOUND, COUNTS, FLOOR_GAIN, OWN, SEEN, STRAY
 from .numerics import INF, exp, widen
 from .runtime import span
 from .schedule import Schedule
@@ -27,7 +28,7 @@ _STRAY, _SEEN, _CLAIM = map(tl.constexpr, (reference.STRAY, reference.SEEN, refe
 _RATES, _RECENT, _FULL = map(tl.constexpr, (reference.RATES, reference.RECENT, reference.FULL))
 _FIELDS = tl.constexpr(noisy.FIELDS)
 _UNIT, _MEMORY = tl.constexpr(reference.UNIT), tl.constexpr(reference.MEMORY)
-_BATCHES = tl.constexpr(reference.BATCHES)
+_HISTORY = tl.constexpr(reference.HISTORY)
 _PRIOR_OWN, _PRIOR_STRAY = tl.constexpr(reference.PRIOR_OWN), tl.constexpr(reference.PRIOR_STRAY)
 _CAP, _DOUBT = tl.constexpr(reference.CAP), tl.constexpr(reference.DOUBT)
 _LINES = tl.constexpr(1024 if runtime.INTERPRETED else 32)  # rows or labels that a program takes
@@ -38,6 +39,7 @@ class _Buffers(NamedTuple):
     table: NoiseCounts
     sources: Tensor
     rates: Any = None
+    chances: Any = None
     labels: Any = None
     evidence: Any = None
     dominance: Any = None
@@ -66,9 +68,20 @@ def _held(named: tensor, counts: tensor, lane: tensor, classes: tensor) -> tenso
 
 
 @triton.jit
-def _capped(counts: tensor, own: tensor, lane: tensor) -> tensor:
+def _aged(seen: tensor) -> tensor:
+    return tl.maximum(seen - _MEMORY * _UNIT, 0)
+
+
+@triton.jit
+def _own(counts: tensor, lane: tensor) -> tensor:
+    return tl.sum(tl.where(lane == 0, counts, 0), 1)
+
+
+@triton.jit
+def _capped(counts: tensor, own: tensor, seen: tensor, lane: tensor) -> tensor:
+    own += _aged(seen) // (_MEMORY // _PRIOR_OWN)
     most = (own + _PRIOR_OWN * _UNIT) // 5 * 4
-    return tl.where(lane == 0, counts, tl.minimum(counts, most[:, None]))
+    return tl.where(lane == 0, own[:, None], tl.minimum(counts, most[:, None]))
 
 
 @triton.jit
@@ -82,10 +95,11 @@ def noise_look_up(
     labels: tensor,
     sources: tensor,
     rates: tensor,
+    chances: tensor,
     n: tl.int32,
     classes: tl.int64,
 ) -> None:
-    """Reads the table, and writes `sources` and `rates`. A program has some rows."""
+    """Reads the table, and writes the three results. A program has some rows."""
     index, lane = _lines()
     inside = index < n
     label = tl.load(labels + index, inside, other=0)
@@ -96,25 +110,38 @@ def noise_look_up(
     named = _named(table, label, lane, inside)
     held = _held(named, counts, lane, classes)
 
-    count = classes.to(rates.dtype.element_ty)
-    stray = _in_rows(tl.load(table.totals + classes), rates) + _PRIOR_STRAY * count
-    every = _in_rows(tl.load(table.totals + classes + 1), rates)
-    uniform = stray / (every + (_PRIOR_OWN + _PRIOR_STRAY) * count)
-    shares = _in_rows(_capped(counts, own, lane), rates) + tl.where(lane == 0, _PRIOR_OWN, 0)
+    REAL: tl.constexpr = rates.dtype.element_ty
+    sums, seen = table.totals + classes, tl.load(line + _SEEN)
+    priors = classes.to(REAL) + _in_rows(tl.load(sums + AGED), rates) / _MEMORY
+    stray = _in_rows(tl.load(sums + STRAY), rates) + priors * _PRIOR_STRAY
+    uniform = stray / (
+        _in_rows(tl.load(sums + COUNTS), rates) + priors * (_PRIOR_OWN + _PRIOR_STRAY)
+    )
+    shares = _in_rows(_capped(counts, own, seen, lane), rates) + tl.where(lane == 0, _PRIOR_OWN, 0)
     sizes = _in_rows(tl.load(table.totals + named, held, other=0), rates) + _PRIOR_OWN
-    rivals = tl.where(lane == 0, 0.0, _in_rows(counts, rates))
-    lead = (_in_rows(own, rates) + _DOUBT) / tl.sqrt(tl.sum(rivals * rivals, 1))
-    plain = tl.maximum(1 - tl.full((), _CAP, lead.dtype) * lead, 0.0)
-
-    out, named = rates + index * _RATES, tl.where(held & known[:, None], named, -1)
+    slots, floor = tl.where(held, (1 - uniform) * (shares / sizes), 0.0), uniform / classes.to(REAL)
+    named, out = tl.where(held & known[:, None], named, -1), chances + index * (_SLOTS + 1)
     tl.store(sources + index[:, None] * _SLOTS + lane, named, inside[:, None])
-    chances = tl.where(held, (1 - uniform) * (shares / sizes), 0.0)
-    tl.store(out[:, None] + lane, chances, inside[:, None])
-    tl.store(out + _SLOTS, uniform / count, inside)
-    tl.store(out + (_SLOTS + 1), plain, inside)
-    tl.store(out + (_SLOTS + 2), 1.0, inside)
-    tl.store(out + (_SLOTS + 3), 0.0, inside)
-    tl.store(out + (_SLOTS + 4), 0.0, inside)
+    tl.store(out[:, None] + lane, slots, inside[:, None])
+    tl.store(out + _SLOTS, floor, inside)
+
+    rivals = tl.where(lane == 0, 0.0, _in_rows(counts, rates))
+    doubt = (1 + _in_rows(_aged(seen), rates) / _MEMORY) * _DOUBT
+    contest = tl.sqrt(tl.sum(rivals * rivals, 1)) / (_in_rows(own, rates) + doubt)
+    trust, push = noise_gates.gates(sums, classes, contest)
+    first = tl.sum(tl.where(lane == 0, slots, 0.0), 1)
+    whole, out = first + trust * (1 - first), rates + index * _RATES
+    tl.store(
+        out[:, None] + lane,
+        tl.where(lane == 0, slots, trust * slots) / whole[:, None],
+        inside[:, None],
+    )
+    tl.store(out + _SLOTS, trust * floor * (1 + push * FLOOR_GAIN) / whole, inside)
+    plain = tl.maximum(1 - tl.full((), _CAP, REAL) / contest, 0.0)
+    tl.store(out + (_SLOTS + 1), trust * plain, inside)
+    tl.store(out + (_SLOTS + 2), 1 + push, inside)
+    tl.store(out + (_SLOTS + 3), push * tl.full((), BLEND, REAL), inside)
+    tl.store(out + (_SLOTS + 4), push * tl.full((), BOUND, REAL), inside)
 
 
 @triton.jit
@@ -154,30 +181,31 @@ def noise_measure(
     tl.debug_barrier()  # every thread has read what another is about to overwrite
     tl.store(pointer, recent, counts)
     tl.store(table.recent + 2 * _RECENT, tl.where(counts, share, 0.0))
-    grows = tl.load(table.totals + classes + 3) < _FULL
+    grows = tl.load(table.totals + classes + SEEN) < _FULL
     tl.store(table.recent + (2 * _RECENT + 1), grows.to(tl.float32))
 
 
-@triton.jit(do_not_specialize=["stride", "n"])
+@triton.jit(do_not_specialize=["stride", "n", "classes"])
 def noise_tally(
     table: NoiseCounts,
     sources: tensor,
-    rates: tensor,
+    chances: tensor,
     evidence: tensor,
     dominance: tensor,
     upstream: tensor,
     stride: tl.int64,
     n: tl.int32,
+    classes: tl.int64,
 ) -> None:
     """A program adds some rows to `table.pending`."""
     index, lane = _lines()
     sizes = _upstream(sources, evidence, upstream, stride, index, n)
     weight = tl.div_rn(sizes, tl.load(table.recent)) * tl.load(table.recent + 2 * _RECENT)
-    weight = weight.to(rates.dtype.element_ty)
+    weight = weight.to(chances.dtype.element_ty)
     if dominance is not None:
         weight *= tl.load(dominance + index, index < n, other=0.0)
     live = weight > 0
-    record, line = evidence + index * (_FIELDS + _SLOTS), rates + index * _RATES
+    record, line = evidence + index * (_FIELDS + _SLOTS), chances + index * (_SLOTS + 1)
     total, sharp = tl.load(record, live, other=1.0), tl.load(record + 2, live, other=1.0)
     best = tl.load(record + 3, live, other=0.0).to(tl.int64)
     gaps = tl.load(record[:, None] + _FIELDS + lane, live[:, None], other=0.0)
@@ -194,11 +222,8 @@ def noise_tally(
     claim = (stray * scale / sharp).to(tl.int64)
     homeless = tl.max((seen == best[:, None]).to(tl.int32), 1) == 0
     tl.atomic_max(pending + _CLAIM, claim * _UNIT + best, homeless & (claim > 0), "relaxed")
-
-
-@triton.jit
-def _own(counts: tensor, lane: tensor) -> tensor:
-    return tl.sum(tl.where(lane == 0, counts, 0), 1)
+    observed = table.pending + classes.to(tl.int64) * (_CLAIM + 1)
+    noise_gates.observe(observed, tl.where(live, weight, 0.0), total, best == label)
 
 
 @triton.jit(do_not_specialize=["stride", "n", "classes"])
@@ -222,7 +247,7 @@ def noise_settle(
 
     full = tl.maximum(seen, tl.minimum(seen + rows, _MEMORY * _UNIT))
     size = tl.where(tl.load(table.recent + (2 * _RECENT + 1)) != 0, seen + rows, full)
-    window = tl.minimum(seen, tl.maximum(rows * _BATCHES, _MEMORY * _UNIT)).to(tl.float64)
+    window = tl.maximum(tl.minimum(seen, _MEMORY * _UNIT), seen // _HISTORY).to(tl.float64)
     gain = tl.where(mine, size.to(tl.float64) / (window + rows.to(tl.float64)), 0.0)
     keep = tl.where(seen > 0, gain * window / seen.to(tl.float64), 1.0)
     counts = (old.to(tl.float64) * keep[:, None] + added.to(tl.float64) * gain[:, None]).to(
@@ -253,16 +278,21 @@ def noise_settle(
     tl.store(pending + _CLAIM, 0, mine)
 
     old_own, own = _own(old, lane), _own(counts, lane)
-    before = tl.where(_held(named, old, lane, classes), _capped(old, old_own, lane), 0)
-    after = tl.where(_held(named, counts, lane, classes), _capped(counts, own, lane), 0)
+    before = tl.where(_held(named, old, lane, classes), _capped(old, old_own, seen, lane), 0)
+    after = tl.where(_held(named, counts, lane, classes), _capped(counts, own, size, lane), 0)
     change = tl.where(taken, 0, after) - before
     tl.atomic_add(table.totals + named, change, change != 0, "relaxed")
-    tl.atomic_add(table.totals + claimant + 0 * lane, _capped(counts, own, lane), taken, "relaxed")
+    tl.atomic_add(
+        table.totals + claimant + 0 * lane, _capped(counts, own, size, lane), taken, "relaxed"
+    )
     sums, strays = table.totals + classes, tl.sum(stray - old_stray)
-    tl.atomic_add(sums, strays, None, "relaxed")
-    tl.atomic_add(sums + 1, strays + tl.sum(counts - old), None, "relaxed")
-    tl.atomic_add(sums + 2, tl.sum(own - old_own), None, "relaxed")
-    tl.atomic_add(sums + 3, tl.sum(size - seen), None, "relaxed")
+    tl.atomic_add(sums + STRAY, strays, None, "relaxed")
+    tl.atomic_add(sums + COUNTS, strays + tl.sum(counts - old), None, "relaxed")
+    tl.atomic_add(sums + OWN, tl.sum(own - old_own), None, "relaxed")
+    tl.atomic_add(sums + SEEN, tl.sum(size - seen), None, "relaxed")
+    tl.atomic_add(sums + AGED, tl.sum(_aged(size) - _aged(seen)), None, "relaxed")
+    if tl.program_id(0) == 0:
+        noise_gates.settle_gates(sums, table.pending + classes.to(tl.int64) * (_CLAIM + 1), classes)
 
 
 class NoiseTablePlan(TablePlan):
@@ -271,23 +301,28 @@ class NoiseTablePlan(TablePlan):
         classes, self.device = len(table.counts), table.counts.device
         self.rows, self.blocks = rows, ceil_div(rows, _LINES.value)
         self.looks_up, self.settles = Schedule(self.device), Schedule(self.device)
-        self.looks_up.add(noise_look_up, self.blocks, "table labels sources rates", rows, classes)
+        self.looks_up.add(
+            noise_look_up, self.blocks, "table labels sources rates chances", rows, classes
+        )
         self.settles.add(noise_settle, self.blocks, "table sources stride", rows, classes)
         self.tallies = Schedule(self.device)
         self.tallies.add(noise_measure, 1, "table sources evidence upstream stride", rows, classes)
-        tensors = "table sources rates evidence dominance upstream stride"
-        self.tallies.add(noise_tally, self.blocks, tensors, rows)
+        tensors = "table sources chances evidence dominance upstream stride"
+        self.tallies.add(noise_tally, self.blocks, tensors, rows, classes)
 
-    def look_up(self, table: NoiseCounts, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def look_up(self, table: NoiseCounts, labels: Tensor) -> Lines:
         sources = labels.new_empty(self.rows, reference.SLOTS)
         rates = labels.new_empty(self.rows, reference.RATES, dtype=self.dtype)
-        self.looks_up.run(_Buffers(table, sources, rates, labels), (*table, labels))
-        return sources, rates
+        chances = rates.new_empty(self.rows, reference.SLOTS + 1)
+        self.looks_up.run(_Buffers(table, sources, rates, chances, labels), (*table, labels))
+        return sources, rates, chances
 
     def tally(self, table: NoiseCounts, lesson: Lesson, upstream: Tensor) -> None:
-        sources, rates, evidence, dominance = lesson
+        sources, chances, evidence, dominance = lesson
         stride = upstream.stride(0) if upstream.dim() else 0
-        buffers = _Buffers(table, sources, rates, None, evidence, dominance, upstream, stride)
+        buffers = _Buffers(
+            table, sources, None, chances, None, evidence, dominance, upstream, stride
+        )
         self.tallies.run(buffers, (*table, *lesson, upstream), (upstream.dtype, dominance is None))
 
     def settle(self, table: NoiseCounts, sources: Tensor) -> None:

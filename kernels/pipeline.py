@@ -118,7 +118,11 @@ class Pipeline(Schedule):
             1 + (ceil_div(own, OWN_ROWS.value) + ceil_div(self.n, tiles.rows)) * splits,
             "ops.x ops.rows ops.scalars ops.saved scratch",
             *(sizes, self.n, self.problem.numbers[2], projections, splits),
-            self._general(Digits(digits.logits, digits.exact), capped=self.config.capped),
+            self._general(
+                Digits(digits.logits, digits.exact),
+                capped=self.config.capped,
+                spares=self.config.spares,
+            ),
             warps=tiles.warps,
             stages=tiles.stages,
         )
@@ -130,7 +134,7 @@ class Pipeline(Schedule):
             blocks + min(ceil_div(sizes.logits // net.pad + 1, 4), 2 * MULTIPROCESSORS),
             "ops.rows ops.saved scratch",
             *(sizes._replace(x_stride=0), self.n, projections, splits, blocks, self.config.fixed),
-            self._general(Digits()),
+            self._general(Digits(), spares=self.config.spares),
         )
 
     def _add_sweep(self, stage: Stage, earlier: int, splits: int, round: int) -> tuple[int, ...]:

@@ -121,6 +121,7 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
         record=describe_record(terms, net, named, plain),
         net=net,
         capped=softcap > 0,
+        spares=predicts and net is not None and options.plain_share > 0,
         named=named,
         overwrite=options.overwrite and differentiable,
         target=kind,

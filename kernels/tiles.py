@@ -8,12 +8,12 @@ from triton.language import tensor
 
 from legendretron_fast import _options
 
-from .call import Call, Rows, row_at
+from .call import Call, Rows, record_at, row_at
 from .net.rows import load_coefficients, load_columns
 from .numerics import INF, fma, tanh, widen
 from .products import add_product, digits, joined, product, transposed
 
-MASKED = tl.constexpr(_options.MASKED)
+MASKED, _WIDEST_ROW = tl.constexpr(_options.MASKED), tl.constexpr(_options.WIDEST_ROW)
 
 
 class Span(NamedTuple):
@@ -129,6 +129,14 @@ def plain_tile(call: Call, tile: Tile, C: tl.constexpr) -> Tile:
 
 
 @triton.jit
+def spare_wide_rows(call: Call, rows: Rows, tile: Tile, C: tl.constexpr) -> Tile:
+    NET: tl.constexpr = C.net
+    width = tl.load(record_at(call.hidden, rows, NET.hidden), rows.inside, other=0.0)
+    z = tl.where((width > _WIDEST_ROW)[:, None], plain_tile(call, tile, C).z, tile.z)
+    return Tile(tile.columns, tile.x, tile.masked, z, z != -INF)
+
+
+@triton.jit
 def hold(call: Call, rows: Rows, C: tl.constexpr) -> "Any":
     """What a `Span` keeps in registers."""
     if C.net is not None:
@@ -153,6 +161,8 @@ def read_tile(call: Call, rows: Rows, held: "Any", start: tensor, C: tl.constexp
     columns = read_columns(call, start, C)
     logits = held if C.whole else read_logits(call, rows, columns.index, C)
     tile = form_tile(call, logits, held, columns, C)
+    if C.spares:
+        tile = spare_wide_rows(call, rows, tile, C)
     if C.target == "allowed":
         z = tile.z
         if C.fixed:  # which may be all that is allowed in a row of NaN

@@ -39,10 +39,13 @@ MAX_ROWS = 2**31 - 1
 MAX_SLOTS = 64  # classes that one label may come from
 PEAKS = 2  # of a probability target's classes, which the noisy-label loss takes for labels
 MIN_XI = -4
-PLAIN_SHARE = 0.5  # chosen on validation rows: see docs/experiments.md
+PLAIN_SHARE = 0.4  # chosen on validation rows: see docs/experiments.md
 
 # A logit this low is a mask. It takes in the usual −1e4, which bfloat16 rounds to −9,984.
 MASKED = -9000.0
+# A row whose logits lie further apart than this goes round a net that has a plain share, when it
+# predicts: a class was probably masked. Of a linear model's rows on letter, 1% are so wide.
+WIDEST_ROW = 32.0
 
 
 class Shard(NamedTuple):

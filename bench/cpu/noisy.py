@@ -21,6 +21,7 @@ def full(classes: int) -> lf.NoisyLabelLoss:
     state = criterion.state_dict()
     state["rivals"].random_(classes)
     state["counts"][:, :SEEN].random_(UNIT, 10 * UNIT)
+    state["counts"][:, SEEN] = 0  # as in format 1, which loads with the gates open
     criterion.load_state_dict(state)
     return criterion
 

@@ -20,7 +20,9 @@ METHODS: dict[str, tuple[Callable[[], Any], int]] = {
     "Logistic": (lf.CrossEntropyLoss, 2),
     "ISGP": (ISGP, 1),
     "LT": (
-        lambda: lf.LegendreTronLoss(2, blocks=1, width=4, squash="softmax+", learn_scale=True),
+        lambda: lf.LegendreTronLoss(
+            2, blocks=1, width=4, squash="softmax+", learn_scale=True, plain_share=0
+        ),
         1,
     ),
 }

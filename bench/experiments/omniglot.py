@@ -16,10 +16,10 @@ from legendretron_fast._train.loop import Recipe, train, with_label_noise
 NOISES = (0.0, 0.4)
 METHODS: dict[str, Callable[[int], Any]] = {
     "CE": lambda classes: lf.CrossEntropyLoss(),
-    "LT": lf.LegendreTronLoss,
-    "LT, learned scale": functools.partial(lf.LegendreTronLoss, learn_scale=True),
+    "LT": functools.partial(lf.LegendreTronLoss, plain_share=0),
+    "LT, learned scale": functools.partial(lf.LegendreTronLoss, learn_scale=True, plain_share=0),
     "Canonical": lf.CanonicalLinkLoss,
-    "Both": functools.partial(lf.LegendreTronLoss, squash="canonical"),
+    "Both": functools.partial(lf.LegendreTronLoss, squash="canonical", plain_share=0),
 }
 _LAST_TRAINING_DRAWER = 16  # of 20
 # The decay was chosen for cross-entropy, training on drawers 1 to 14 and validating on 15 and 16.

@@ -4,12 +4,13 @@
 #include "runtime.h"
 #include "simd/convert.h"
 #include "simd/math.h"
+#include "simd/noise_gates.h"
 
 namespace lf::LF_TARGET {
 namespace {
 
 static_assert(kSlots % kLanes == 0);
-constexpr Real kPart = Real(1) / kUnit;
+constexpr Index kWindow = kMemory * kUnit;
 
 // One label's line of the table.
 struct Line {
@@ -25,18 +26,20 @@ struct Line {
     const Index rival = rivals[slot - 1];
     return counts[slot] > 0 && rival >= 0 && rival < classes ? rival : -1;
   }
-  Index cap() const { return (counts[0] + kPriorOwn * kUnit) / 5 * 4; }
+  Index aged() const { return counts[kSeen] > kWindow ? counts[kSeen] - kWindow : 0; }
+  Index own() const { return counts[0] + aged() / (kMemory / kPriorOwn); }
+  Index cap() const { return (own() + kPriorOwn * kUnit) / 5 * 4; }
 
   template <int kSign>
   void add_to(Index* totals) const {
     const Index most = cap();
     Index all = counts[0] + counts[kStray];
-    totals[label] += kSign * counts[0];
+    totals[label] += kSign * own();
     for (int k = 1; k < kSlots; ++k) {
       all += counts[k];
       if (const Index rival = source(k); rival >= 0) totals[rival] += kSign * least(counts[k], most);
     }
-    const Index sums[kSums] = {counts[kStray], all, counts[0], counts[kSeen]};
+    const Index sums[kSums] = {counts[kStray], all, counts[0], counts[kSeen], aged()};
     for (int k = 0; k < kSums; ++k) totals[classes + k] += kSign * sums[k];
   }
 
@@ -47,14 +50,14 @@ struct Line {
 
 bool is_class(const Noise& noise, Index label) { return label >= 0 && label < noise.classes; }
 
-void look_up_row(const Noise& noise, Index row, Real uniform) {
+void look_up_row(const Noise& noise, Index row, Real uniform, const Gates& gates) {
   const bool known = is_class(noise, noise.labels[row]);
   const Line line(noise, known ? noise.labels[row] : 0);
   Index* const sources = noise.sources + row * kSlots;
   Real* const rates = reals(noise.rates) + row * kRates;
   const Index cap = line.cap();
-  const Real own = line.counts[0] * kPart;
-  Real shares[kSlots] = {own + kPriorOwn}, sizes[kSlots] = {Real(noise.totals[line.label])};
+  Real* const chances = reals(noise.chances) + row * (kSlots + 1);
+  Real shares[kSlots] = {line.own() * kPart + kPriorOwn}, sizes[kSlots] = {Real(noise.totals[line.label])};
   Real squares = 0;
   sources[0] = known ? line.label : -1;
   for (int k = 1; k < kSlots; ++k) {
@@ -66,26 +69,36 @@ void look_up_row(const Noise& noise, Index row, Real uniform) {
     sizes[k] = noise.totals[source < 0 ? 0 : source];
   }
   for (int k = 0; k < kSlots; k += kLanes) {
-    store(rates + k,
-          (1 - uniform) * load(shares + k) / (load(sizes + k) * kPart + Real(kPriorOwn)));
+    store(chances + k, (1 - uniform) * (load(shares + k) / (load(sizes + k) * kPart + Real(kPriorOwn))));
   }
-  rates[kSlots] = uniform / noise.classes;
-  rates[kSlots + 1] = max(1 - Real(kCap) * (own + Real(kDoubt)) / Real(__builtin_sqrt(squares)), 0);
-  rates[kSlots + 2] = 1;
-  rates[kSlots + 3] = rates[kSlots + 4] = 0;
+  chances[kSlots] = uniform / noise.classes;
+
+  const Real age = 1 + line.aged() * (kPart / kMemory), own = chances[0], trust = gates.trust;
+  const Real contest = Real(__builtin_sqrt(squares)) / (line.counts[0] * kPart + Real(kDoubt) * age);
+  const Real push = gates.push(contest), whole = own + trust * (1 - own), scale = trust / whole;
+  for (int k = 0; k < kSlots; k += kLanes) store(rates + k, scale * load(chances + k));
+  rates[0] = own / whole;
+  rates[kSlots] = scale * chances[kSlots] * (1 + kFloorGain * push);
+  rates[kSlots + 1] = trust * max(1 - Real(kCap) / contest, 0);
+  rates[kSlots + 2] = 1 + push;
+  rates[kSlots + 3] = kBlend * push;
+  rates[kSlots + 4] = kBound * push;
 }
 
 void look_up(const Noise& noise) {
-  const Real classes = noise.classes, stray = noise.totals[noise.classes] * kPart;
-  const Real total = noise.totals[noise.classes + 1] * kPart;
-  const Real uniform =
-      (stray + kPriorStray * classes) / (total + (kPriorOwn + kPriorStray) * classes);
+  const Sums& sums = sums_of(noise);
+  const Real priors = noise.classes + sums.aged * (kPart / kMemory);
+  const Real uniform = (sums.stray * kPart + kPriorStray * priors) /
+                       (sums.counts * kPart + (kPriorOwn + kPriorStray) * priors);
+  const Gates gates(sums, noise.classes);
   const int parts = noise.rows < 256 ? 1 : noise.threads;
   parallel(parts, noise.threads, [&](int part) {
     const Range rows = piece(noise.rows, 1, part, parts);
-    for (Index row = rows.begin; row < rows.end; ++row) look_up_row(noise, row, uniform);
+    for (Index row = rows.begin; row < rows.end; ++row) look_up_row(noise, row, uniform, gates);
   });
 }
+
+Index* observed_of(const Noise& noise) { return noise.pending + noise.classes * (kClaim + 1); }
 
 const Real* evidence_of(const Noise& noise, Index row) {
   return reals(noise.evidence) + row * (kEvidenceFields + kSlots);
@@ -99,12 +112,12 @@ float upstream_of(const Noise& noise, Index row) {
 
 void tally_row(const Noise& noise, Index row, Real weight) {
   const Index* const sources = noise.sources + row * kSlots;
-  const Real *const rates = reals(noise.rates) + row * kRates, *const fields = evidence_of(noise, row);
-  const Real total = fields[0], sharp = fields[2], stray = rates[kSlots] * sharp;
+  const Real *const chances = reals(noise.chances) + row * (kSlots + 1), *const fields = evidence_of(noise, row);
+  const Real total = fields[0], sharp = fields[2], stray = chances[kSlots] * sharp;
   Real parts[kSlots];
   Vec sum = {};
   for (int k = 0; k < kSlots; k += kLanes) {
-    store(parts + k, load(rates + k) * exp(4 * load(fields + kEvidenceFields + k)));
+    store(parts + k, load(chances + k) * exp(4 * load(fields + kEvidenceFields + k)));
     sum += load(parts + k);
   }
   const Real scale = kUnit * weight / (total * total * (sum_lanes(sum) + stray));
@@ -118,6 +131,10 @@ void tally_row(const Noise& noise, Index row, Real weight) {
   }
   line.pending[kStray] += Index(stray * scale);
   line.pending[kSeen] += Index(kUnit * weight);
+  const Real c = 1 / total, square = c * c, hit = line.label == best;
+  const Real observed[] = {1, hit - kHonest * c, square, square * square, square * square * (1 - hit)};
+  Index* const added = observed_of(noise);
+  for (int k = 0; k <= kGates; ++k) added[k] += Index(observed[k] * (kUnit * weight));
   const Index claim = held ? 0 : Index(stray * scale / sharp);
   if (claim > 0 && claim * kUnit + best > line.pending[kClaim]) {
     line.pending[kClaim] = claim * kUnit + best;
@@ -161,10 +178,9 @@ void grant_claim(const Line& line, Index claim, Index claimant) {
 }
 
 void settle_line(const Line& line, bool grows, Index* totals) {
-  constexpr Index kWindow = kMemory * kUnit;
   const Index seen = line.counts[kSeen], rows = line.pending[kSeen];
   const Index size = grows ? seen + rows : seen > kWindow ? seen : least(seen + rows, kWindow);
-  const double window = least(seen, kBatches * rows > kWindow ? kBatches * rows : kWindow);
+  const double window = seen / kHistory > kWindow ? seen / kHistory : least(seen, kWindow);
   const double gain = size / (window + rows);
   const double keep = seen > 0 ? gain * window / seen : 1;
   line.add_to<-1>(totals);
@@ -178,7 +194,8 @@ void settle_line(const Line& line, bool grows, Index* totals) {
 }
 
 void settle(const Noise& noise) {
-  const bool grows = noise.totals[noise.classes + kSums - 1] < kFull;
+  const bool grows = sums_of(noise).seen < kFull;
+  settle_gates(sums_of(noise), noise.classes, observed_of(noise));
   for (Index row = 0; row < noise.rows; ++row) {
     const Index label = noise.sources[row * noise.slots];
     if (!is_class(noise, label)) continue;

@@ -13,6 +13,26 @@ constexpr Index kCacheBytes = 1 << 20;
 // For up to this many long rows, keeping z costs less than reading the net's rows once more.
 constexpr Index kMostKeptRows = 32;
 
+constexpr Real kWidestRow = 32;  // WIDEST_ROW in _options.py
+
+// Whether a row is to go round the net. One that holds NaN does not.
+bool is_wide(const Call& call, Index row) {
+  if (!call.spares_wide_rows) return false;
+  alignas(Vec) Real x[kLongSpan];
+  const Real first = load_one(call.input, row);
+  Vec low = splat(first), high = low;
+  Mask broken = {};
+  for (Index col = 0; col < call.input.cols; col += kLongSpan) {
+    const Index n = least(kLongSpan, call.input.cols - col);
+    load_span(call.input, row, col, n, first, x, kLongSpan);
+    for (Index i = 0; i < n; i += kLanes) {
+      const Vec v = load(x + i);
+      low = min(v, low), high = max(v, high), broken |= v != v;
+    }
+  }
+  return max_lanes(high) + max_lanes(-low) > kWidestRow && !any_greater(broken ? splat(1) : Vec{}, Vec{});
+}
+
 template <class Readout>
 void read_whole_row(const Readout& readout, const Scores& scores, Real* room, RowAhead in = {},
                     RowAhead out = {}) {
@@ -49,6 +69,7 @@ void whole_net_rows(const Batch& batch, Range all, const Readout& readout) {
     net.forward(z, u, u + kRows * net.units, z);
     for (int r = 0; r < net.rows; ++r) {
       const Scores scores{z + r * net.pitch, first + r, 0, net.cols + call.plus};
+      if (is_wide(call, first + r)) load_logits(batch, first + r, 0, net.cols, 0, scores.z, 0);
       net.complete(r, scores.z);
       read_whole_row(readout, scores, z + kRows * net.pitch);
     }
@@ -126,6 +147,9 @@ void long_net_rows(const Batch& batch, const Readout& readout) {
   const Effective net(call, saved.gram);
   run_small_net(batch, saved, net);
 
+  const Buffer<bool> wide(rows, Fill::kNothing);
+  batch.each_row(cols / 8, [&](Index row) { wide[row] = is_wide(call, row); });
+
   const bool keeps = Readout::kWrites && rows <= kMostKeptRows;
   const bool in_result = call.result.dtype == kRealDtype;
   const Buffer<Real> scratch(keeps && !in_result ? rows * cols : 0, Fill::kNothing);
@@ -140,6 +164,7 @@ void long_net_rows(const Batch& batch, const Readout& readout) {
           t.expand(net);
           for (int r = 0; r < t.rows; ++r) {
             const Scores scores{t.z + r * kPitch, t.row + r, t.col, t.n};
+            if (wide[scores.row]) t.plain(r, scores.z);
             if (keeps) store_span(kept, scores.row, t.col, t.n, scores.z);
             body(scores);
           }

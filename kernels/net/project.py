@@ -8,7 +8,7 @@ from triton.language import tensor
 from legendretron_fast._options import MASKED
 
 from ..call import Call, Rows, Sizes, Tensors, all_rows, record_at, unpack
-from ..numerics import widen
+from ..numerics import INF, widen
 from ..products import digits, joined, product, transposed
 from ..runtime import span
 from ..tiles import load_logits, read_logits, soft_cap, split_bounds
@@ -72,6 +72,8 @@ def _project(
     totals = tl.full((ROWS, CHUNK if DIGITS == 1 else COLUMNS), 0, C.acc)
     ones = digits(tl.full((COLUMNS, CHUNK), 1, C.acc), 1)
     first, last = split_bounds(call, split, splits, C)
+    highest = tl.full((ROWS,), -INF, C.acc)
+    depth = highest  # of the lowest logit below 0
     for start in span(first, last, COLUMNS, num_stages=C.tiles.stages):
         column = start + tl.arange(0, COLUMNS)
         units = read_parameter_rows(call, unit_rows(unit, NET), unit < NET.units, column)
@@ -79,6 +81,10 @@ def _project(
             x = read_parameter_rows(call, rows.first + tl.arange(0, ROWS), inside, column)
         else:
             x = _unmasked(call, rows, column, C)
+            if C.spares:
+                raw, real = read_logits(call, rows, column, C), (column < call.logits)[None, :]
+                highest = tl.maximum(highest, tl.max(tl.where(real, raw, -INF), 1))
+                depth = tl.maximum(depth, tl.max(tl.where(real, -raw, -INF), 1))
         factor = digits(x, DIGITS)
         u += product(factor, transposed(digits(units, C.digits.exact)))
         if NET.centered and DIGITS == 1:
@@ -88,6 +94,9 @@ def _project(
     out = record_at(out, rows, NET.projection)[:, None]
     tl.store(out + unit[None, :], u, inside[:, None])
     total = tl.sum(totals, 1)[:, None]
+    if C.spares:
+        place = tl.arange(0, 4)[None, :]
+        total = tl.where(place == 1, highest[:, None], tl.where(place == 2, depth[:, None], total))
     tl.store(out + NET.lanes + tl.arange(0, 4)[None, :], total, inside[:, None])
 
 

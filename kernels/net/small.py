@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from ..call import Call, Rows, Sizes, Tensors, all_rows, record_at, stored_columns, unpack
-from ..numerics import add_up, fma, sigmoid, softplus
+from ..numerics import INF, add_up, fma, sigmoid, softplus
 from ..products import store_factor
 from ..records import Record, store_vector, vector
 from ..runtime import span
@@ -104,6 +104,15 @@ def _solve_rows(
             d = gate * _add_product(omega, d, down)
 
     out = Record(record_at(call.hidden, rows, NET.hidden), rows.inside)
+    if C.spares:  # a prediction has no use for q, and `tiles.spare_wide_rows` reads this instead
+        highest = tl.full(rows.inside.shape, -INF, C.acc)
+        depth, ends = highest, inputs.pointer + NET.lanes
+        for split in span(0, splits):
+            highest = tl.maximum(
+                highest, tl.load(ends + split * stride + 1, rows.inside, other=0.0)
+            )
+            depth = tl.maximum(depth, tl.load(ends + split * stride + 2, rows.inside, other=0.0))
+        q = tl.where(u != u, u, (highest + depth)[:, None])
     store_vector(out, 0, q)
     store_vector(out, NET.lanes, t)
     store_vector(out, 2 * NET.lanes, d)

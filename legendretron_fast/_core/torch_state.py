@@ -7,7 +7,7 @@ and nothing else.
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -201,7 +201,7 @@ class UnlistedBuffers(nn.Module):
     def _convert_unlisted(self, convert: Callable[[Tensor], Tensor]) -> None:
         raise NotImplementedError
 
-    def _set_unlisted(self, given: dict[str, Tensor], assign: bool) -> None:
+    def _set_unlisted(self, given: Mapping[str, Tensor], assign: bool) -> None:
         """With `assign` they keep their device."""
         raise NotImplementedError
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._options import TRAITS, Operands, Options, accumulator
-from ..reference.noise_table import RATES, SLOTS, Lesson, NoiseCounts
+from ..reference.noise_table import RATES, SLOTS, Lesson, Lines, NoiseCounts
 from ..reference.noisy import evidence_size
 from .extension import native
 from .operations import GEV, LOSS, NOISY, Operation
@@ -107,12 +107,14 @@ plan = _Plan
 class NoiseTablePlan(TablePlan):
     def __init__(self, table: NoiseCounts, rows: int, dtype: torch.dtype) -> None:
         self.sources = pattern([rows, SLOTS], torch.int64, table.counts.device)
+        self.chances = pattern([rows, SLOTS + 1], dtype, table.counts.device)
         self.rates = pattern([rows, RATES], dtype, table.counts.device)
 
-    def look_up(self, table: NoiseCounts, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def look_up(self, table: NoiseCounts, labels: Tensor) -> Lines:
         sources, rates = torch.empty_like(self.sources), torch.empty_like(self.rates)
-        native.noise_look_up(torch.get_num_threads(), table, labels, sources, rates)
-        return sources, rates
+        chances = torch.empty_like(self.chances)
+        native.noise_look_up(torch.get_num_threads(), table, labels, sources, rates, chances)
+        return sources, rates, chances
 
     def tally(self, table: NoiseCounts, lesson: Lesson, upstream: Tensor) -> None:
         native.noise_tally(table, *lesson, upstream)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._options import Operands, Options
-from ..reference.noise_table import Lesson, NoiseCounts
+from ..reference.noise_table import Lesson, Lines, NoiseCounts
 from .operations import Operation
 
 Needs = frozenset[str]  # the operands whose gradients are wanted
@@ -54,7 +54,7 @@ class TablePlan:
     def __init__(self, table: NoiseCounts, rows: int, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
-    def look_up(self, table: NoiseCounts, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def look_up(self, table: NoiseCounts, labels: Tensor) -> Lines:
         raise NotImplementedError
 
     def tally(self, table: NoiseCounts, lesson: Lesson, upstream: Tensor) -> None:

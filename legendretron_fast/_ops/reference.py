@@ -10,7 +10,7 @@ from .._core.checks import check_labels
 from .._options import Operands, Options, accumulator, class_count
 from ..reference import noise_table, noisy, ranking
 from ..reference.head import with_logits
-from ..reference.noise_table import Lesson, NoiseCounts
+from ..reference.noise_table import Lesson, Lines, NoiseCounts
 from .operations import HEAD_TOPK, LOSS, OPERATIONS, Operation, row_loss_of
 from .plan import Needs, Outcome, Plan, TablePlan
 
@@ -95,7 +95,7 @@ def saved_size(operation: Operation, operands: Operands, options: Options) -> in
 
 
 class NoiseTablePlan(TablePlan):
-    def look_up(self, table: NoiseCounts, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def look_up(self, table: NoiseCounts, labels: Tensor) -> Lines:
         return noise_table.look_up(table, labels, self.dtype)
 
     def tally(self, table: NoiseCounts, lesson: Lesson, upstream: Tensor) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from .._core.torch_state import EAGER, TRACED, for_kernels, mode
 from .._options import PEAKS, Operands, Options, accumulator
 from ..reference import noise_table, ranking
-from ..reference.noise_table import CLAIM, RATES, SLOTS, Lesson, NoiseCounts
+from ..reference.noise_table import CLAIM, RATES, SLOTS, Lesson, Lines, NoiseCounts
 from .dispatch import run
 from .operations import Operation
 from .planning import planned_table
@@ -37,7 +37,7 @@ class RunningTable:
         # A tensor, since torch.compile would compile anew for each value of an integer.
         _tables[number], self.token = self, torch.tensor(number, device="cpu")
 
-    def look_up(self, labels: Tensor, dtype: torch.dtype, backend: str) -> tuple[Tensor, Tensor]:
+    def look_up(self, labels: Tensor, dtype: torch.dtype, backend: str) -> Lines:
         device = labels.device
         with self.lock:
             home = self.counts.counts.device
@@ -53,8 +53,8 @@ class RunningTable:
                 with torch.inference_mode(False):
                     self.counts, home = NoiseCounts(*[t.to(device) for t in self.counts]), device
         # nn.DataParallel's copies all read and teach the original's table.
-        sources, rates = self.look_up(labels.to(home), dtype, backend)
-        return sources.to(device), rates.to(device)
+        sources, rates, chances = self.look_up(labels.to(home), dtype, backend)
+        return sources.to(device), rates.to(device), chances.to(device)
 
     def learn(self, lesson: Lesson, upstream: Tensor, backend: str) -> None:
         shared = self.sync and dist.is_available() and dist.is_initialized()
@@ -63,7 +63,7 @@ class RunningTable:
             if upstream.device != (home := table.counts.device):
                 lesson = Lesson(*[t if t is None else t.to(home) for t in lesson])  # type: ignore[arg-type]
                 upstream = upstream.to(home)
-            sources, dtype = lesson.sources, lesson.rates.dtype
+            sources, dtype = lesson.sources, lesson.chances.dtype
             plan = planned_table(table, len(sources), dtype, backend)
             plan.tally(table, lesson, upstream)
             if shared and dist.get_world_size(self.process_group) > 1:
@@ -80,14 +80,15 @@ class RunningTable:
 @torch.library.custom_op("legendretron_fast::noise_look_up", mutates_args=())
 def _look_up_op(
     token: Tensor, labels: Tensor, dtype: torch.dtype, backend: str
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     return _tables[int(token)].look_up(labels.contiguous(), dtype, backend)
 
 
 @_look_up_op.register_fake
-def _(token: Tensor, labels: Tensor, dtype: torch.dtype, backend: str) -> tuple[Tensor, Tensor]:
+def _(token: Tensor, labels: Tensor, dtype: torch.dtype, backend: str) -> Lines:
     rows = labels.shape[0]
-    return labels.new_empty(rows, SLOTS), labels.new_empty(rows, RATES, dtype=dtype)
+    rates, chances = [labels.new_empty(rows, width, dtype=dtype) for width in (RATES, SLOTS + 1)]
+    return labels.new_empty(rows, SLOTS), rates, chances
 
 
 @torch.library.custom_op("legendretron_fast::noise_learn", mutates_args=())
@@ -95,14 +96,14 @@ def _learn_op(
     grad: Tensor,
     token: Tensor,
     sources: Tensor,
-    rates: Tensor,
+    chances: Tensor,
     evidence: Tensor,
     dominance: Tensor | None,
     backend: str,
 ) -> Tensor:
     """Gives `grad` back, which keeps it in the graph."""
     if (table := _tables.get(int(token))) is not None and (plain := for_kernels(grad)) is not None:
-        given = sources, rates, evidence, dominance
+        given = sources, chances, evidence, dominance
         table.learn(Lesson(*[t if t is None else t.contiguous() for t in given]), plain, backend)  # type: ignore[arg-type]
         # Nothing else reads the evidence, and a second backward pass then teaches nothing.
         evidence.data[: sources.numel() + noise_table.FIELDS * len(sources)].zero_()
@@ -146,7 +147,7 @@ def _peaks(target: Tensor, options: Options, dtype: torch.dtype) -> tuple[Tensor
     """The two labels of each row of probabilities, and how far the first is the only one."""
     masses, labels = ranking.best(target.detach().to(dtype), PEAKS, options.shard)
     first, second = masses.unbind(1)
-    return labels.flatten(), ((first - second) / (first + second)).nan_to_num(0.0).clamp(0, 1)
+    return labels.flatten(), (1 - second / first).nan_to_num(0.0).clamp(0, 1).square()
 
 
 def run_with_table(
@@ -167,12 +168,12 @@ def run_with_table(
         labels = target.long().contiguous()
 
     if how is EAGER and not input.is_meta:
-        sources, rates = table.look_up(labels, dtype, options.backend)
+        sources, rates, chances = table.look_up(labels, dtype, options.backend)
     elif how is TRACED:
-        sources, rates = _look_up_op(table.token, labels, dtype, options.backend)
+        sources, rates, chances = _look_up_op(table.token, labels, dtype, options.backend)
     else:  # torch.func allows no side effect, and an exported program has no module to teach
         counts = NoiseCounts(*[t.to(input.device) for t in table.counts])
-        (sources, rates), learns = noise_table.look_up(counts, labels, dtype), False
+        (sources, rates, chances), learns = noise_table.look_up(counts, labels, dtype), False
     if spread:
         sources, rates = sources.view(-1, PEAKS, SLOTS), rates.view(-1, PEAKS, RATES)
     loss, evidence = run(operation, operands._replace(sources=sources, rates=rates), options, how)[
@@ -182,8 +183,8 @@ def run_with_table(
     if not (learns and loss.requires_grad):
         return loss
     if spread:
-        sources, rates = sources[:, 0].contiguous(), rates[:, 0].contiguous()
-    lesson = Lesson(sources, rates, evidence, dominance)
+        sources, chances = sources[:, 0].contiguous(), chances[::PEAKS].contiguous()
+    lesson = Lesson(sources, chances, evidence, dominance)
     if how is TRACED:
         return _Teaching.apply(loss, options.backend, table.token, *lesson)
     loss.grad_fn.register_prehook(partial(_teach, table, [lesson], options.backend))

@@ -27,7 +27,8 @@ class _Entry(NamedTuple):
     binary: bool = False  # takes one score and one label of 0 or 1 for each output
 
 
-_SCALED = {"learn_scale": True}  # unlike a deep model, a linear one gains by it
+# Unlike a deep model, a linear one gains by the scale. The estimator predicts through the net.
+_SCALED = {"learn_scale": True, "plain_share": 0.0}
 _LOSSES = {
     "legendretron": _Entry(
         LegendreTronLoss, linear=_SCALED, paper={"squash": "softmax+", "init": "paper"}
@@ -49,7 +50,17 @@ NAMES = tuple(_LOSSES)
 
 # The constructors' other arguments follow from the data, or are the estimator's own.
 _OPTIONS = (
-    *("blocks", "width", "depth", "squash", "init", "learn_scale", "terms", "objective"),
+    *(
+        "blocks",
+        "width",
+        "depth",
+        "squash",
+        "init",
+        "learn_scale",
+        "plain_share",
+        "terms",
+        "objective",
+    ),
     *("alpha", "xi", "label_smoothing", "z_loss", "softcap"),
 )
 

@@ -14,6 +14,7 @@ from .._ops.operations import NET, PREDICT, SQUASH
 from .._options import NET_LOSSES, PLAIN_SHARE, TRAITS, Operands, Options, accumulator
 from ..functional._rows import row_map, with_result_dtype
 from ..functional.learned import legendretron_loss
+from ..reference import pipeline
 from . import paper_state
 from .base import Learned
 from .init import draw, paper
@@ -26,7 +27,8 @@ class LegendreTronLoss(LearnedLoss):
     """A learned proper loss, in place of `nn.CrossEntropyLoss`.
 
     Give its parameters to the optimiser. The raw logits stay a sound classifier, and `predict` and
-    `prob` add what the net has learned.
+    `prob` add what the net has learned. A row that has a masked class, or whose logits lie more
+    than 32 apart, is unlike those that the net knows, and goes round it in those two.
 
     Args:
         num_classes: the number of classes, C.
@@ -42,7 +44,7 @@ class LegendreTronLoss(LearnedLoss):
             parameters along with the model's. None is true under `init="paper"` only.
         plain_share: the share of the objective that is the same loss on the raw logits, from 0 up
             to but not including 1. At 0, the paper's objective, only `predict` and `prob` give the
-            model's answer. None is 0.5; or 0 under `init="paper"`, and once a state that was
+            model's answer. None is 0.4; or 0 under `init="paper"`, and once a state that was
             trained at 0 is loaded.
         terms, objective: as in `CanonicalLinkLoss`, for `squash="canonical"`.
         weight, ignore_index, reduction, label_smoothing, z_loss, softcap, class_dim, backend: as in
@@ -236,7 +238,8 @@ class LegendreTronLoss(LearnedLoss):
     def _link_input(self, input: Tensor) -> Tensor:
         dim = self._dim(input)
         options = self._options()._replace(out_dtype=accumulator(input.dtype))
-        return row_map(NET, Operands(input, rows=self.rows, scalars=self.scalars), options, dim)
+        z = row_map(NET, Operands(input, rows=self.rows, scalars=self.scalars), options, dim)
+        return pipeline.round_the_net(input.to(z.dtype), z, options, dim)
 
     def _scores(self, input: Tensor) -> Tensor:
         z = self._link_input(input)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.checks import check_choice
-from .._options import TRAITS, Options, class_count
+from .._options import TRAITS, WIDEST_ROW, Options, class_count
 from . import canonical, softmax, sparse
 from .hinge import hinge_losses
 from .masks import pass_masks
@@ -27,6 +27,21 @@ def net(input: Tensor, rows: Tensor | None, scalars: Tensor | None, options: Opt
         width=options.width,
         centered=centered,
         learn_scale=options.learn_scale,
+    )
+
+
+def round_the_net(input: Tensor, z: Tensor, options: Options, dim: int = 1) -> Tensor:
+    """A prediction's scores: the net's `z`, but under a plain share a wide row's own logits."""
+    if not options.plain_share:
+        return z
+    lowest, highest = input.detach().amin(dim, True), input.detach().amax(dim, True)
+    if (shard := options.shard) is not None:
+        ends = input.new_zeros(shard.world, 2, *lowest.shape)
+        ends[shard.rank] = torch.stack([lowest, highest])
+        shard.all_reduce(ends)
+        lowest, highest = ends[:, 0].amin(0), ends[:, 1].amax(0)
+    return net(pass_masks(input, input), None, None, options).where(
+        highest - lowest > WIDEST_ROW, z
     )
 
 

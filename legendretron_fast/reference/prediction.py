@@ -13,6 +13,7 @@ Given = Tensor | None
 
 def _scores(input: Tensor, rows: Given, scalars: Given, options: Options) -> Tensor:
     z = pipeline.net(input, rows, scalars, options)
+    z = z if rows is None else pipeline.round_the_net(input, z, options)
     return F.pad(z, (0, TRAITS[options.loss].fixed_class))
 
 

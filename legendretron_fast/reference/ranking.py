@@ -29,6 +29,7 @@ def scores(operands: Operands, options: Options, apply: Map) -> Tensor:
         return pipeline.net(logits.to(wide), None, None, options)
     net = Operands(logits, rows=operands.rows, scalars=operands.scalars)
     z = apply("net", net, options._replace(out_dtype=wide))
+    z = pipeline.round_the_net(logits.to(wide), z, options)
     return F.pad(z, (0, 1)) if holds_fixed_class(options) else z
 
 

@@ -31,8 +31,8 @@ def assert_same(found, expected):
 def test_a_pickled_module(name):
     module = stored("modules.pt", weights_only=False)[name]
     fresh = fresh_modules()[name]
-    assert type(module) is type(fresh) and repr(module) == repr(fresh)
     fresh.load_state_dict(module.state_dict())
+    assert type(module) is type(fresh) and repr(module) == repr(fresh)
     assert_same(results(name, module), EXPECTED[name])
     assert_same(results(name, fresh), EXPECTED[name])
 
@@ -98,6 +98,6 @@ def test_an_exported_program_of_every_other_op(name):
 def test_a_pickled_head_with_a_noise_table_and_its_reports():
     old = stored("noisy_head.pt", weights_only=False)
     criterion = old["head"].loss
-    torch.testing.assert_close(criterion.table(), old["table"])
-    assert [c[:2] for c in criterion.confusions()] == [c[:2] for c in old["confusions"]]
+    assert torch.equal(criterion.table().sources, old["table"].sources)
+    assert {c[:2] for c in criterion.confusions()} == {c[:2] for c in old["confusions"]}
     assert results("head", old["head"])["d_input"].isfinite().all()

@@ -163,7 +163,7 @@ def test_prediction_maps(loss, softcap, fused):
     torch.testing.assert_close(p.sum(1), p.new_ones(7))
     assert torch.equal(criterion.predict(x), p.argmax(1))
     if loss in ("cross_entropy", "legendretron", "softmax+", "net_canonical", "canonical"):
-        y[2] = 0
+        y[2], criterion.plain_share = 0, 0.0
         nll = torch.nn.functional.nll_loss(criterion.log_prob(x), y)
         torch.testing.assert_close(nll, criterion(x, y))
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DTYPES, assert_accurate, assert_close, emulation, evaluate, twin
-from support.noisy import noisy_batch, taught
+from support import DTYPES, assert_accurate, assert_close, emulation, evaluate, noisy, twin
+from support.noisy import mixed, noisy_batch, taught
 
 import legendretron_fast as lf
 from legendretron_fast.autograd import FusedNoisyLabel, Options
@@ -90,11 +90,34 @@ def test_every_option_with_masks_and_ignored_rows(fused, classes, reduction):
     assert not evaluate(criterion, x, y)["input"][0].any()
 
 
-def test_the_functional_form_of_a_modules_table(backend):
+def test_a_modules_table_is_plain_forward_correction_in_the_functional_form(backend):
     criterion, (x, y) = taught(9, backend), batch(30, 9, backend)
-    torch.testing.assert_close(
-        noisy_label_loss(x, y, *criterion.table(), backend=backend.name), criterion(x, y)
-    )
+    sources, rates, floor, plain = table = criterion.table()
+    matrix = rates.new_zeros(9, 10).scatter_add(1, sources % 10, rates)[:, :9] + floor[:, None]
+    own = F.cross_entropy(x, y, reduction="none")
+    truth = (plain[y] * own - (x.softmax(1) * matrix[y]).sum(1).log()).mean()
+    torch.testing.assert_close(noisy_label_loss(x, y, *table, backend=backend.name), truth)
+
+
+@pytest.mark.parametrize("form", ["labels", "smoothed", "mixed"])
+def test_it_starts_as_cross_entropy(backend, form):
+    options = {
+        "label_smoothing": 0.1 * (form == "smoothed"),
+        "weight": torch.rand(9).to(backend.device),
+    }
+    criterion = lf.NoisyLabelLoss(9, backend=backend.name, device=backend.device, **options)
+    for seed in range(2):
+        x, y = noisy_batch(30, 9, seed, device=backend.device)
+        y = mixed(y, 9) if form == "mixed" else y
+        found, expected = (
+            noisy.evaluate(f, x, y) for f in (criterion, torch.nn.CrossEntropyLoss(**options))
+        )
+        assert_close(found, expected, 1e-6)
+
+
+def test_the_tests_table_uses_every_term():
+    rates = taught(26).running_table.look_up(torch.arange(26), torch.float64, "auto")[1]
+    assert (rates[:, 16:] > 0).any(0).all() and (rates[:, 19] < 0.9).all()
 
 
 def test_a_table_is_a_distribution_over_the_labels():
@@ -160,8 +183,7 @@ def test_a_wholly_masked_block(fused):
     x = torch.full((1, 10_000), -torch.inf, device=fused.device)
     x[0, 5000] = 0
     found = evaluate(lf.NoisyLabelLoss(10_000, backend=fused.name).to(x.device), x, x.argmax(1))
-    assert found["loss"].item() == pytest.approx(-math.log(0.5 + 0.5 / 10_000))
-    assert not found["input"].any()
+    assert found["loss"] == 0 and not found["input"].any()
 
 
 def test_float16_is_scaled_before_it_is_rounded(backend):

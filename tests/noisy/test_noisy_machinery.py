@@ -169,7 +169,7 @@ def test_the_custom_ops():
     criterion, (x, y) = taught(9), noisy_batch(6, 9)
     token, ops = criterion.running_table.token, torch.ops.legendretron_fast
     torch.library.opcheck(ops.noise_look_up.default, (token, y, torch.float32, "auto"))
-    lines = ops.noise_look_up(token, y, torch.float32, "auto")
+    lines = ops.noise_look_up(token, y, torch.float32, "auto")[:2]
     arguments = x.requires_grad_(), y, None, *lines, *criterion._options()[:14], True
     torch.library.opcheck(ops.noisy.default, arguments)
 

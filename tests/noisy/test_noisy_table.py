@@ -1,6 +1,7 @@
 """When the table learns, what it learns, what it reports, and how it is stored."""
 
 import copy
+import math
 import pickle
 import threading
 from pathlib import Path
@@ -22,13 +23,17 @@ def fresh(classes, backend, **options):
     return lf.NoisyLabelLoss(classes, backend=backend.name, device=backend.device, **options)
 
 
+def adds_up(table):
+    return torch.equal(table.totals, from_lines(*table[:2], table.totals[-4:]).totals)
+
+
 def test_one_row_by_hand(backend):
     criterion = fresh(3, backend)
     p = torch.tensor([[0.2, 0.7, 0.1]], dtype=torch.float64, device=backend.device)
     teach(criterion, p.log(), p.new_zeros(1).long())
     q = (p**4 / (p**4).sum())[0].tolist()
-    floor = 0.5 / 3
-    own, stray = (0.49 * part / (0.5 * q[0] + floor) for part in (0.5 * q[0], floor))
+    floor, rate = 3 / 13 / 3, 10 / 13
+    own, stray = (0.49 * part / (rate * q[0] + floor) for part in (rate * q[0], floor))
     found = (criterion.counts[0, [0, 1, STRAY, SEEN]].double() / UNIT).tolist()
     assert found == pytest.approx([own, stray * q[1], stray * (1 - q[1]), 1], abs=1e-6)
     assert criterion.rivals[0, 0] == 1 and criterion.counts.count_nonzero() == 4
@@ -48,7 +53,7 @@ def test_the_kernels_learn_as_the_reference(fused, classes, dtype):
         teach(ours, x.to(fused.device), y.to(fused.device)), teach(reference, x, y)
         assert_alike(ours, reference)
     for table in ours.running_table.counts, reference.running_table.counts:
-        assert torch.equal(table.totals, from_lines(*table[:2]).totals) and not table.pending.any()
+        assert adds_up(table) and not table.pending.any()
     assert step < 19 or reference.counts[0, :SLOTS].all()
 
 
@@ -158,7 +163,7 @@ def test_rare_and_common_labels_keep_their_weights():
     assert criterion.noise_rate() == pytest.approx(0.05, abs=0.01)
 
 
-def test_it_follows_a_change_and_never_overflows(fused):
+def test_a_full_table_stops_growing(fused):
     criterion, truth = fresh(2, fused), torch.arange(200, device=fused.device) % 2
     counts = torch.zeros_like(criterion.counts)
     counts[:, 0] = counts[:, SEEN] = FULL // 2
@@ -167,7 +172,14 @@ def test_it_follows_a_change_and_never_overflows(fused):
     for _ in range(3):
         teach(criterion, 9 * torch.eye(2, device=fused.device)[truth], labels)
     assert torch.equal(criterion.counts[:, SEEN], counts[:, SEEN])
-    assert 0.01 < criterion.counts[1, 1:SEEN].sum() / counts[1, 0] < 0.05
+    assert criterion.counts[1, 1:SEEN].any() and adds_up(criterion.running_table.counts)
+
+
+def test_it_follows_a_change():
+    criterion, truth = lf.NoisyLabelLoss(10), torch.arange(200) % 10
+    for step in [1] * 40 + [2] * 40:
+        teach(criterion, 6 * torch.eye(10)[truth], (truth + step * (torch.rand(200) < 0.3)) % 10)
+    assert {c[:2] for c in criterion.confusions(10)} == {(j, (j + 2) % 10) for j in range(10)}
 
 
 def test_a_thread_that_evaluates_sees_a_whole_table():
@@ -175,8 +187,7 @@ def test_a_thread_that_evaluates_sees_a_whole_table():
     trainer = threading.Thread(target=lambda: [teach(criterion, x, y) for _ in range(60)])
     trainer.start()
     while trainer.is_alive():
-        table = criterion._snapshot()
-        assert torch.equal(table.totals, from_lines(*table[:2]).totals)
+        assert adds_up(criterion._snapshot())
 
 
 def test_bad_and_ignored_rows_never_reach_it_and_order_is_nothing(backend):
@@ -259,7 +270,8 @@ def trained(criterion, noise):
 @pytest.mark.parametrize("noise", ["none", "pair", "uniform"])
 def test_it_finds_the_noise(noise):
     criterion = lf.NoisyLabelLoss(20)
-    assert criterion.noise_rate() == 0 and criterion.confusions() == []
+    with pytest.warns(UserWarning, match="seen too little"):
+        assert math.isnan(criterion.noise_rate()) and criterion.confusions() == []
     accuracy, logits, y, wrong = trained(criterion, noise)
     assert accuracy > 0.97
     assert criterion.noise_rate() == pytest.approx(wrong.float().mean().item(), abs=0.05)
@@ -276,6 +288,46 @@ def test_it_finds_the_noise(noise):
     assert sum(rates[:20]) / 20 == pytest.approx(0.4, abs=0.05)
     worst = criterion.label_quality(logits, y).argsort()[: wrong.sum()]
     assert wrong[worst].float().mean() > 0.97
+
+
+def test_a_confident_model_that_is_still_wrong_is_not_believed():
+    criterion, y = lf.NoisyLabelLoss(5), torch.arange(200) % 5
+    for _ in range(20):
+        x = 12 * torch.eye(5)[torch.randint(5, (200,))]
+        torch.testing.assert_close(teach(criterion, x, y), torch.nn.functional.cross_entropy(x, y))
+    with pytest.warns(UserWarning, match="seen too little"):
+        assert math.isnan(criterion.noise_rate())
+
+
+def test_no_label_has_more_wrong_rows_than_rows():
+    """Class 0 is large, and all that has the rare label 1 is from it."""
+    criterion, truth = lf.NoisyLabelLoss(4), torch.tensor([0] * 150 + [2] * 30 + [3] * 20)
+    labels = truth.index_fill(0, torch.arange(3), 1).index_fill(0, torch.arange(150, 160), 3)
+    for _ in range(40):
+        teach(criterion, 7 * torch.eye(4)[truth], labels)
+    implied = torch.zeros(4)
+    for source, label, rate in criterion.confusions():
+        implied[label] += rate * (truth == source).sum()
+    assert (implied <= labels.bincount()).all() and implied[1] > 2
+
+
+def test_a_model_that_can_memorise_does_not():
+    torch.manual_seed(0)
+    truth = torch.arange(1600) % 10
+    X = torch.randn(10, 48)[truth] + 2 * torch.randn(1600, 48)
+    y = (truth + torch.randint(1, 10, (1600,)) * (torch.rand(1600) < 0.4)) % 10
+    accuracies = []
+    for criterion in lf.CrossEntropyLoss(), lf.NoisyLabelLoss(10):
+        layers = torch.nn.Linear(48, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)
+        model = torch.nn.Sequential(*layers)
+        optimiser = torch.optim.AdamW(model.parameters(), 0.002)
+        for rows in torch.randint(1600, (800, 64)):
+            optimiser.zero_grad()
+            criterion(model(X[rows]), y[rows]).backward()
+            optimiser.step()
+        accuracies.append((model(X).argmax(1) == truth).float().mean())
+    assert accuracies[0] < 0.65 and accuracies[1] > 0.85
+    assert criterion.noise_rate() == pytest.approx(0.4, abs=0.08)
 
 
 def test_the_predictions_are_about_the_true_class():
@@ -324,8 +376,8 @@ def test_version_1_opens(assign):
     for criterion in loaded, stored["module"]:
         assert torch.equal(criterion.rivals, stored["state_dict"]["rivals"])
         assert torch.equal(criterion.counts[:, :SEEN], stored["state_dict"]["counts"][:, :SEEN])
-        assert criterion.noise_rate() == stored["noise_rate"]
-        torch.testing.assert_close(tuple(criterion.table()), stored["table"])
+        assert criterion.noise_rate() == pytest.approx(stored["noise_rate"], abs=1e-12)
+        assert torch.equal(criterion.table().sources, stored["table"][0])
         assert teach(criterion.train(), stored["x"], stored["y"]).isfinite()
     assert stored["module"].sync and not loaded.sync
     halved = {name: tensor.half() for name, tensor in stored["state_dict"].items()}

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import legendretron_fast as lf
+from legendretron_fast.reference.noise_table import FINE
 from support import assert_close
 
 
@@ -49,7 +50,14 @@ def _taught_state(classes):
     for seed in range(6):
         x, y = noisy_batch(min(20 * classes, 300), classes, seed)
         teach(criterion, x, y.where(y != 1, 2) % classes if seed else y.where(y != 1, 0))
-    return criterion.state_dict()
+    # Gates that are open, and part of the way up their ramps.
+    stored, (counts, own) = (
+        criterion.state_dict(),
+        criterion.running_table.counts.totals[classes + 1 : classes + 3],
+    )
+    missed = 0.5 * min(0.6 * float(1 - own / counts), 0.2)
+    stored["totals"][:4] = torch.tensor([2**50, 0.62 * FINE, 0.5 * FINE, missed * FINE])
+    return stored
 
 
 def taught(classes, backend=None, **options):
@@ -71,8 +79,13 @@ def same(a, b):
 def assert_alike(a, b):
     """Two tables that saw the same rows through other roundings."""
     assert torch.equal(a.rivals.cpu(), b.rivals.cpu())
-    for name in ("counts", "totals"):
-        torch.testing.assert_close(*[state(c)[name] / 2**24 for c in (a, b)], rtol=1e-4, atol=1e-4)
+    tables = [c.running_table.counts for c in (a, b)]
+    for part in (
+        lambda t: t.counts / 2**24,
+        lambda t: t.totals[:-3] / 2**24,
+        lambda t: t.totals[-3:] / FINE,
+    ):
+        torch.testing.assert_close(*[part(t).cpu() for t in tables], rtol=1e-4, atol=1e-4)
 
 
 class Model(torch.nn.Module):

@@ -1,5 +1,7 @@
 """The module and its reports."""
 
+import math
+import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -9,8 +11,9 @@ from ..._core.checks import check_count
 from ..._options import Operands, Options, accumulator
 from ...functional._rows import row_loss
 from ...functional.noisy import online_noisy_label_loss
-from ...reference import noise_table
-from ...reference.noise_table import SLOTS
+from ...reference import noise_gates, noise_table
+from ...reference.noise_gates import Sums
+from ...reference.noise_table import SEEN, SLOTS, NoiseCounts
 from .state import HoldsTable
 
 if TYPE_CHECKING:
@@ -39,7 +42,8 @@ class NoisyLabelLoss(HoldsTable):
 
     The logits' softmax is the probability of the true class. A table turns that into the
     probability of the given label, and is learned from running counts, in the backward pass of each
-    call in training mode. It needs no optimiser, and nothing is left to deploy.
+    call in training mode. The loss starts as cross-entropy, and corrects only as far as the model
+    keeps disagreeing with the labels. It needs no optimiser, and nothing is left to deploy.
 
     Args:
         num_classes: the number of classes, C.
@@ -161,15 +165,30 @@ class NoisyLabelLoss(HoldsTable):
         )
         return row_loss(Operands(input, target), options, self.class_dim).neg().exp()
 
+    def _estimate(self) -> tuple[NoiseCounts, Sums] | None:
+        """The table and its sums, on the host; or None, with a warning, if it is too early."""
+        rivals, counts, totals, *rest = self._snapshot()
+        table = NoiseCounts(rivals.cpu(), counts.cpu(), totals.cpu(), *rest)
+        sums = noise_table.sums_of(table, torch.float64)
+        if noise_gates.is_open(sums, self.num_classes):
+            return table, sums
+        warnings.warn(
+            "NoisyLabelLoss has seen too little to tell wrong labels from the model's own mistakes, "
+            "and is still plain cross-entropy. Until it has, noise_rate() is NaN and confusions() "
+            "is empty.",
+            stacklevel=3,
+        )
+        return None
+
     def noise_rate(self) -> float:
-        """The estimated share of wrong labels in the recent batches.
+        """The estimated share of wrong labels: how often the model was sure of another class.
 
         Returns:
-            A number from 0 to 1. It is 0 before the first batch.
+            A number from 0 to 1 for the recent batches; or NaN, with a warning, while too little
+            has been seen.
         """
-        stray, total, own, _ = self._snapshot().totals[self.num_classes :].tolist()
-        # A label that is drawn at random is right now and then.
-        return 1 - (own + stray / self.num_classes) / total if total else 0.0
+        estimate = self._estimate()
+        return math.nan if estimate is None else float(noise_gates.miss_rate(estimate[1]))
 
     def confusions(self, k: int | None = None) -> list[Confusion]:
         """The table's pairs of a class and a wrong label, largest rate first.
@@ -179,7 +198,8 @@ class NoisyLabelLoss(HoldsTable):
 
         Returns:
             Named tuples of `true_class`, `given_label` and `rate`, which is the estimated share of
-            the class's rows that get that label.
+            the class's rows that get that label. While too little has been seen there are none,
+            with a warning.
 
         Raises:
             ValueError: `k` is negative.
@@ -187,20 +207,26 @@ class NoisyLabelLoss(HoldsTable):
         """
         if k is not None:
             check_count("k", k, 0, 2**63 - 1)
-        counts = self._snapshot()
-        stray, total, _, _ = counts.totals[self.num_classes :].tolist()
-        uniform = stray / max(total, 1)
-        labels = torch.arange(self.num_classes, device=self.counts.device)
-        slots = noise_table.shares(counts, labels, torch.float32)
-        sources, shares = (part[:, 1:].flatten() for part in slots)
-        (held,) = (sources >= 0).nonzero(as_tuple=True)
-        rates, order = shares[held].sort(descending=True, stable=True)
-        rates, held = (1 - uniform) * rates[:k] + uniform / self.num_classes, held[order[:k]]
-        columns = sources[held], held // (SLOTS - 1), rates
+        if (estimate := self._estimate()) is None:
+            return []
+        table, sums = estimate
+        # Each label's rows are shared out, so none has more wrong ones than it has. The lines
+        # remember early mistakes, so they are scaled down to the recent rate.
+        lines, seen = table.counts[:, :SEEN].double(), table.counts[:, SEEN].double()
+        scale = noise_gates.steadiness(sums).clamp_max(1) * seen / lines.sum(1).clamp_min(1)
+        wrong = scale[:, None] * lines[:, 1:]
+        rivals, sources = wrong[:, :-1].flatten(), table.rivals.flatten().long()
+        sizes = (seen - wrong.sum(1) + wrong[:, -1].mean()).index_add(0, sources, rivals)
+        (held,) = rivals.nonzero(as_tuple=True)
+        sources, labels = sources[held], held // (SLOTS - 1)
+        # A stray comes from any of the other classes, by their sizes.
+        strays = wrong[labels, -1] / (sizes.sum() - sizes[labels])
+        rates, order = (rivals[held] / sizes[sources] + strays).sort(descending=True, stable=True)
+        columns = sources[order[:k]], labels[order[:k]], rates[:k]
         return list(map(Confusion, *[column.tolist() for column in columns]))
 
     def table(self, dtype: torch.dtype = torch.float32) -> NoiseTable:
-        """A copy of the table, as in `noisy_label_loss(input, target, *criterion.table())`.
+        """A copy of the table: `noisy_label_loss(input, target, *criterion.table())` corrects by it.
 
         Args:
             dtype: float64 gives the rates in float64, and any other in float32. It checks nothing.
@@ -209,8 +235,9 @@ class NoisyLabelLoss(HoldsTable):
             A named tuple of `sources` (C, 16), `rates` (C, 16), `floor` (C) and `plain` (C).
         """
         labels = torch.arange(self.num_classes, device=self.counts.device)
-        sources, rates = noise_table.look_up(self._snapshot(), labels, accumulator(dtype))
-        return NoiseTable(sources, rates[:, :SLOTS], rates[:, SLOTS], rates[:, SLOTS + 1])
+        sources, chances, contest = noise_table.lines(self._snapshot(), labels, accumulator(dtype))
+        plain = noise_table.plain_weight(contest)
+        return NoiseTable(sources, chances[:, :SLOTS], chances[:, SLOTS], plain)
 
     def extra_repr(self) -> str:
         return self._describe("num_classes")

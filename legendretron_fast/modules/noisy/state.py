@@ -4,17 +4,32 @@ The table is no buffer in torch's sense. DDP would overwrite it with the first r
 step, and a moving average of the buffers would average its class numbers.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.torch_state import UnlistedBuffers
 from ..._core.versioned import Versioned
 from ..._ops.running_table import RunningTable
-from ...reference.noise_table import FULL, SEEN, SLOTS, STRAY, NoiseCounts, from_lines
+from ...reference.noise_gates import enough_credit
+from ...reference.noise_table import (
+    FINE,
+    FULL,
+    GATES,
+    SEEN,
+    SLOTS,
+    STRAY,
+    UNIT,
+    NoiseCounts,
+    from_lines,
+)
 from ..base import MulticlassLoss
 
+# The last holds the gates' numbers, and zeros. It has the name and the size that format 1 gave to
+# the classes' totals, since some loaders take no other.
 _STORED = "rivals", "counts", "totals"
 
 
@@ -31,6 +46,7 @@ class HoldsTable(UnlistedBuffers, MulticlassLoss, Versioned):
     sync, process_group = _shared("sync"), _shared("process_group")
     _state_version = 2
     _unlisted = _STORED
+    _assigned: Mapping[str, Tensor] = {}
 
     @property
     def rivals(self) -> Tensor:
@@ -42,7 +58,7 @@ class HoldsTable(UnlistedBuffers, MulticlassLoss, Versioned):
 
     @property
     def totals(self) -> Tensor:
-        return self.running_table.counts.totals[: self.num_classes + 2]
+        return F.pad(self.running_table.counts.totals[-GATES:], (0, self.num_classes + 2 - GATES))
 
     def _start_table(self, device: torch.device | str | None) -> None:
         rivals = torch.zeros(self.num_classes, SLOTS - 1, dtype=torch.int32, device=device)
@@ -67,23 +83,23 @@ class HoldsTable(UnlistedBuffers, MulticlassLoss, Versioned):
         return {"num_classes": self.num_classes, "slots": SLOTS}
 
     def _copy_unlisted(self) -> list[Tensor]:
-        rivals, counts, totals, *_ = self._snapshot()
-        return [rivals, counts, totals[: self.num_classes + 2].clone()]
+        with self.running_table.lock:
+            return [self.rivals.clone(), self.counts.clone(), self.totals]
 
     def _convert_unlisted(self, convert: Any) -> None:
         with self.running_table.lock:
             self.running_table.counts = NoiseCounts(*map(convert, self.running_table.counts))
 
-    def _set_unlisted(self, given: dict[str, Tensor], assign: bool) -> None:
-        table = self.running_table
-        rivals, counts = given.get("rivals", self.rivals), given.get("counts", self.counts)
-        if rivals.is_meta or counts.is_meta or self._unfilled:  # more is to come
-            table.counts = table.counts._replace(rivals=rivals, counts=counts)
+    def _set_unlisted(self, given: Mapping[str, Tensor], assign: bool) -> None:
+        if assign:  # perhaps one at a time, and then in the place of meta tensors
+            given = self._assigned = {**self._assigned, **given}
+        stored = [given.get(name, getattr(self, name)) for name in _STORED]
+        if self._unfilled or any(tensor.is_meta for tensor in stored):
             return
-        device = counts.device if assign else self.counts.device
-        restored = from_lines(*_sound(rivals.to(device), counts.to(device)))
-        with table.lock:
-            table.counts = restored
+        device = stored[1].device if assign else self.counts.device
+        restored, self._assigned = _restored(*[tensor.to(device) for tensor in stored]), {}
+        with self.running_table.lock:
+            self.running_table.counts = restored
 
     def _before_load(self, state_dict: dict[str, Any], prefix: str) -> None:
         super()._before_load(state_dict, prefix)
@@ -109,8 +125,8 @@ class HoldsTable(UnlistedBuffers, MulticlassLoss, Versioned):
         super().register_buffer(name, tensor, persistent)
 
     def _fill(self) -> None:
-        if not self._unfilled.isdisjoint(_STORED):
-            self.reset_parameters()
+        if not self._unfilled.isdisjoint(_STORED):  # of which the checkpoint then had none
+            self._assigned = {name: torch.zeros_like(t) for name, t in self._assigned.items()}
         self._unfilled = frozenset()
         self._set_unlisted({}, True)
         super()._fill()
@@ -123,9 +139,8 @@ class HoldsTable(UnlistedBuffers, MulticlassLoss, Versioned):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         sync, group, _ = [state.pop(name, None) for name in ("sync", "process_group", "_token")]
-        rivals, counts, _ = self._take_unlisted(state)
-        lines = (rivals, counts) if counts.is_meta else _sound(rivals, counts)
-        super().__setstate__(state | {"running_table": RunningTable(from_lines(*lines))})
+        table = RunningTable(_restored(*self._take_unlisted(state)))
+        super().__setstate__(state | {"running_table": table})
         self.sync, self.process_group = sync, group
 
 
@@ -140,8 +155,18 @@ def _rounded(rivals: Tensor) -> Tensor:
     return rivals >= 2 / torch.finfo(rivals.dtype).eps
 
 
-def _sound(rivals: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """A table's lines from stored ones, which may have been averaged or cast with the weights."""
+def _first_gates(counts: Tensor) -> Tensor:
+    """For format 1, which had no gates: open, and with the rate that it reported."""
+    own, stray, total = [int(part.sum()) for part in (counts[:, 0], counts[:, STRAY], counts)]
+    rate = 1 - (own + stray / len(counts)) / total if total else 0.0
+    gates = [2 * enough_credit(len(counts)) * UNIT, FINE // 2, FINE // 2, round(rate * FINE / 2)]
+    return counts.new_tensor(gates) * (total > 0)
+
+
+def _restored(rivals: Tensor, counts: Tensor, totals: Tensor) -> NoiseCounts:
+    """A sound table from stored tensors, which may have been averaged or cast with the weights."""
+    if counts.is_meta:
+        return from_lines(rivals.int(), counts.long())
     counts = torch.zeros_like(counts) if _overflowed(counts) else counts
     counts = counts.long().clone(memory_format=torch.contiguous_format)
     sound = (rivals >= 0) & (rivals < len(counts)) & ~_rounded(rivals)
@@ -150,6 +175,7 @@ def _sound(rivals: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         rivals = rivals.round()
     counts[:, STRAY] += counts[:, 1:SLOTS].where(~sound, 0).sum(1)
     counts[:, 1:SLOTS] *= sound
-    # Format 1 did not count the rows, of which there were at least so many.
-    counts[:, SEEN] = counts[:, SEEN].where(counts[:, SEEN] > 0, counts[:, :SEEN].sum(1))
-    return rivals.where(sound, 0).int().contiguous(), counts
+    gates = totals[:GATES].long().clamp_min(0)
+    if not counts[:, SEEN].any():  # format 1 did not count the rows, of which there were so many
+        gates, counts[:, SEEN] = _first_gates(counts), counts.sum(1)
+    return from_lines(rivals.where(sound, 0).int().contiguous(), counts, gates)

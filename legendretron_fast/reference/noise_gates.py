@@ -1,0 +1,91 @@
+"""How far the noisy-label loss believes its table, from four running numbers.
+
+With c = max p and a miss where a row's best class is not its label, they are
+
+    credit    Σ (1 − miss − 0.9 c), which rises once the model is no surer than it is right
+    sure      a moving average of c²
+    weight    one of c⁴
+    missed    one of c⁴ · miss, so that d = missed / weight is the share of confident rows missed
+
+A model that is confident before it is right, or whose misses are still falling fast, is blaming the
+labels for its own mistakes. Then the loss stays cross-entropy. A sure model that goes on missing
+many labels is about to memorise them, and is pushed away from those that it disbelieves.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Chosen on validation rows: see docs/noisy-labels.md. csrc/simd/noise_gates.h repeats them.
+# Amounts have a part for each class, and a fixed one. A ramp goes from 0 to 1 between its two ends.
+HONEST = 0.9
+CREDIT, FEWEST_CLASSES = (1, 100), 75  # that opens the gates for good; fewer count as so many
+PATIENCE = 50, 500  # rows after which misses that are steady, and not most rows, open them too
+SETTLED, MOSTLY = 0.9, 0.6  # of d over the table's rate, and of d
+AVERAGED = 10, 500  # rows that the moving averages remember
+STEADY = 0.4, 0.65  # of d over the table's rate
+TRUST = 0.02, 0.08  # of d
+HEAVY, HEAVY_SURE = (0.19, 0.25), 0.1  # of d + HEAVY_SURE · sure
+CALM = 0.4, 0.15  # of a label's rivals over its own class
+FITTED, YOUTH = (0.5, 0.8), 250  # of sure · (1 + calm · YOUTH / rows for each class)
+FLOOR_GAIN, BLEND, BOUND = 9, 0.9, 0.5  # at a full push: the floor's further multiple, β and q
+
+
+class Sums(NamedTuple):
+    """What follows the classes' totals, as numbers of rows or as shares."""
+
+    stray: Tensor
+    counts: Tensor
+    own: Tensor
+    seen: Tensor
+    aged: Tensor  # rows seen beyond the lines' memories
+    credit: Tensor
+    sure: Tensor
+    weight: Tensor
+    missed: Tensor
+
+
+def amount(parts: tuple[int, int], classes: int) -> int:
+    return parts[0] * classes + parts[1]
+
+
+def enough_credit(classes: int) -> int:
+    return amount(CREDIT, max(classes, FEWEST_CLASSES))
+
+
+def _ramp(x: Tensor, ends: tuple[float, float]) -> Tensor:
+    return ((x - ends[0]) / (ends[1] - ends[0])).clamp(0, 1)
+
+
+def miss_rate(sums: Sums) -> Tensor:
+    return (sums.missed / sums.weight).where(sums.weight > 0, 0.0)
+
+
+def steadiness(sums: Sums) -> Tensor:
+    """The recent misses as a share of those that the table remembers."""
+    wrong = sums.counts - sums.own
+    return (miss_rate(sums) * sums.counts / wrong).where(wrong > 0, 1.0)
+
+
+def is_open(sums: Sums, classes: int) -> Tensor:
+    """Whether enough has been seen for an estimate of the noise."""
+    settled = (steadiness(sums) >= SETTLED) & (miss_rate(sums) < MOSTLY)
+    waited = sums.seen >= amount(PATIENCE, classes)
+    return (sums.credit >= enough_credit(classes)) | (waited & settled)
+
+
+def gates(sums: Sums, classes: int, contest: Tensor) -> tuple[Tensor, Tensor]:
+    """The trust in the table, and each line's push, given how far its rivals contest its class."""
+    d, steady = miss_rate(sums), is_open(sums, classes) * _ramp(steadiness(sums), STEADY)
+    youth = YOUTH * classes / sums.seen.clamp_min(1)
+    fitted = _ramp(sums.sure * (1 + youth * _ramp(contest, CALM)), FITTED)
+    return steady * _ramp(d, TRUST), steady * _ramp(d + HEAVY_SURE * sums.sure, HEAVY) * fitted
+
+
+def observed(total: Tensor, missed: Tensor) -> Tensor:
+    """What rows with this Σ e add: 1, and then their terms of the four numbers."""
+    c = 1 / total
+    return torch.stack(
+        [torch.ones_like(c), (~missed).to(c.dtype) - HONEST * c, c**2, c**4, c**4 * missed], 1
+    )
