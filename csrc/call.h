@@ -1,4 +1,5 @@
-// One call of a kernel, as plain data. The meanings are those of legendretron_fast/_ops/backends.py.
+// One call of a kernel, as plain data. The meanings are those of
+// legendretron_fast/_ops/backends.py.
 #pragma once
 
 #include <cstdint>
@@ -103,7 +104,7 @@ enum class Prediction { kProb, kLogProb, kClass };
 // ends with a value for each named class. Under a plain share a row has two: see pipeline.h.
 struct SavedLayout {
   static constexpr Index kNamedFields = 16;  // of a loss that reads named classes
-  Index units, gram_rows, state, views;  // the first two are padded to the products' tile
+  Index units, gram_rows, state, views;      // the first two are padded to the products' tile
 
   constexpr SavedLayout(Index blocks, Index net_units, Index terms, Index named = 0,
                         Index views = 1)

@@ -95,7 +95,9 @@ void run(Prediction prediction, const Call& call) {
   kernels_for(call.input).prediction(prediction, call);
 }
 
-void run(NoiseStep step, const Noise& noise) { kernels_for(noise.chances).noise_table(step, noise); }
+void run(NoiseStep step, const Noise& noise) {
+  kernels_for(noise.chances).noise_table(step, noise);
+}
 
 void apply_math(const char* name, const Matrix& values) {
   if (!kernels_for(values).math(name, values)) {

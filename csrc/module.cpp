@@ -43,7 +43,8 @@ enum class Kind { kLoss, kNoisy, kNet, kSquash, kGev, kProb, kLogProb, kPredict 
 
 Kind kind_named(std::string_view name) {
   int number = 0;
-  for (const char* each : {"loss", "noisy", "net", "squash", "gev", "prob", "log_prob", "predict"}) {
+  for (const char* each :
+       {"loss", "noisy", "net", "squash", "gev", "prob", "log_prob", "predict"}) {
     if (name == each) return Kind(number);
     ++number;
   }

@@ -48,7 +48,8 @@ void look_up(int threads, const nb::tuple& table, A labels, A sources, A rates, 
   Noise noise = read_table(table, sources);
   read_chances(noise, chances);
   noise.rates = as_flat(rates, "rates");
-  require(noise.rates.cols == noise.rows * kRates && noise.rates.dtype == noise.chances.dtype, "rates");
+  require(noise.rates.cols == noise.rows * kRates && noise.rates.dtype == noise.chances.dtype,
+          "rates");
   noise.labels = as_array<Index>(labels, noise.rows, "target");
   require(threads > 0, "threads");
   noise.threads = threads;

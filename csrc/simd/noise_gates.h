@@ -27,7 +27,7 @@ class Gates {
     const Real weight = sums.averages[1], d = weight > 0 ? sums.averages[2] / weight : 0;
     const Real wrong = sums.counts - sums.own, seen = sums.seen * kPart;
     const Real steadiness = wrong > 0 ? d * sums.counts / wrong : 1;
-    const bool settled = seen >= 50 * classes + 500 && steadiness >= Real(0.9) && d < Real(0.6);
+    const bool settled = seen >= 50 * classes + 500 && steadiness >= Real(0.8) && d < Real(0.6);
     const bool open = settled || sums.credit >= enough_credit(classes) * kUnit;
     const Real steady = open * ramp(steadiness, 0.4, 0.65);
     trust = steady * ramp(d, 0.02, 0.08);

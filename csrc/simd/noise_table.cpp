@@ -37,7 +37,8 @@ struct Line {
     totals[label] += kSign * own();
     for (int k = 1; k < kSlots; ++k) {
       all += counts[k];
-      if (const Index rival = source(k); rival >= 0) totals[rival] += kSign * least(counts[k], most);
+      if (const Index rival = source(k); rival >= 0)
+        totals[rival] += kSign * least(counts[k], most);
     }
     const Index sums[kSums] = {counts[kStray], all, counts[0], counts[kSeen], aged()};
     for (int k = 0; k < kSums; ++k) totals[classes + k] += kSign * sums[k];
@@ -57,7 +58,8 @@ void look_up_row(const Noise& noise, Index row, Real uniform, const Gates& gates
   Real* const rates = reals(noise.rates) + row * kRates;
   const Index cap = line.cap();
   Real* const chances = reals(noise.chances) + row * (kSlots + 1);
-  Real shares[kSlots] = {line.own() * kPart + kPriorOwn}, sizes[kSlots] = {Real(noise.totals[line.label])};
+  Real shares[kSlots] = {line.own() * kPart + kPriorOwn},
+       sizes[kSlots] = {Real(noise.totals[line.label])};
   Real squares = 0;
   sources[0] = known ? line.label : -1;
   for (int k = 1; k < kSlots; ++k) {
@@ -69,12 +71,14 @@ void look_up_row(const Noise& noise, Index row, Real uniform, const Gates& gates
     sizes[k] = noise.totals[source < 0 ? 0 : source];
   }
   for (int k = 0; k < kSlots; k += kLanes) {
-    store(chances + k, (1 - uniform) * (load(shares + k) / (load(sizes + k) * kPart + Real(kPriorOwn))));
+    store(chances + k,
+          (1 - uniform) * (load(shares + k) / (load(sizes + k) * kPart + Real(kPriorOwn))));
   }
   chances[kSlots] = uniform / noise.classes;
 
   const Real age = 1 + line.aged() * (kPart / kMemory), own = chances[0], trust = gates.trust;
-  const Real contest = Real(__builtin_sqrt(squares)) / (line.counts[0] * kPart + Real(kDoubt) * age);
+  const Real contest =
+      Real(__builtin_sqrt(squares)) / (line.counts[0] * kPart + Real(kDoubt) * age);
   const Real push = gates.push(contest), whole = own + trust * (1 - own), scale = trust / whole;
   for (int k = 0; k < kSlots; k += kLanes) store(rates + k, scale * load(chances + k));
   rates[0] = own / whole;
@@ -112,7 +116,9 @@ float upstream_of(const Noise& noise, Index row) {
 
 void tally_row(const Noise& noise, Index row, Real weight) {
   const Index* const sources = noise.sources + row * kSlots;
-  const Real *const chances = reals(noise.chances) + row * (kSlots + 1), *const fields = evidence_of(noise, row);
+  const Real *const chances = reals(noise.chances) + row * (kSlots + 1), *const fields =
+                                                                             evidence_of(noise,
+                                                                                         row);
   const Real total = fields[0], sharp = fields[2], stray = chances[kSlots] * sharp;
   Real parts[kSlots];
   Vec sum = {};
@@ -132,7 +138,8 @@ void tally_row(const Noise& noise, Index row, Real weight) {
   line.pending[kStray] += Index(stray * scale);
   line.pending[kSeen] += Index(kUnit * weight);
   const Real c = 1 / total, square = c * c, hit = line.label == best;
-  const Real observed[] = {1, hit - kHonest * c, square, square * square, square * square * (1 - hit)};
+  const Real observed[] = {1, hit - kHonest * c, square, square * square,
+                           square * square * (1 - hit)};
   Index* const added = observed_of(noise);
   for (int k = 0; k <= kGates; ++k) added[k] += Index(observed[k] * (kUnit * weight));
   const Index claim = held ? 0 : Index(stray * scale / sharp);
@@ -199,7 +206,8 @@ void settle(const Noise& noise) {
   for (Index row = 0; row < noise.rows; ++row) {
     const Index label = noise.sources[row * noise.slots];
     if (!is_class(noise, label)) continue;
-    if (const Line line(noise, label); line.pending[kSeen] > 0) settle_line(line, grows, noise.totals);
+    if (const Line line(noise, label); line.pending[kSeen] > 0)
+      settle_line(line, grows, noise.totals);
   }
 }
 

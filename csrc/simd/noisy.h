@@ -192,7 +192,8 @@ class Noisy final : public RowLoss {
   }
 
   // Returns a line's loss, adds to the state's factors, and turns its gaps into corrections.
-  LF_INLINE Real close_line(State& s, int line, const Real* rates, Real log_sum, Real* named) const {
+  LF_INLINE Real close_line(State& s, int line, const Real* rates, Real log_sum,
+                            Real* named) const {
     const Real mass = s.peak_mass[line], floor = rates[slots_], plain = mass * rates[slots_ + 1];
     const bool full = columns_ > slots_ + 2;
     const Real trust = full ? mass * rates[slots_ + 2] : mass;

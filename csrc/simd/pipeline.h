@@ -300,9 +300,8 @@ class Pipeline {
     batch_.each_task([&](const Task& task) { each_span(task, write); });
     batch_.each_row(has_fixed_class_ ? 20 : 0, [&](Index row) {
       Real out[kBlock];
-      with_fixed_class(row, [&](int view, const Span& span) {
-        write(row, view, call_.input.cols, span, out);
-      });
+      with_fixed_class(
+          row, [&](int view, const Span& span) { write(row, view, call_.input.cols, span, out); });
     });
   }
 

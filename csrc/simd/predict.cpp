@@ -30,7 +30,8 @@ bool is_wide(const Call& call, Index row) {
       low = min(v, low), high = max(v, high), broken |= v != v;
     }
   }
-  return max_lanes(high) + max_lanes(-low) > kWidestRow && !any_greater(broken ? splat(1) : Vec{}, Vec{});
+  return max_lanes(high) + max_lanes(-low) > kWidestRow &&
+         !any_greater(broken ? splat(1) : Vec{}, Vec{});
 }
 
 template <class Readout>

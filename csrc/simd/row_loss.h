@@ -25,7 +25,7 @@ struct Span {
   Real* z;     // padded with −inf
   Real* mass;  // the target's mass on each class, padded with 0; null under a plain label
   Index padded;
-  Index label;  // the plain label's position in the span, or −1
+  Index label;             // the plain label's position in the span, or −1
   Index row, first, size;  // the tensors' row, and the span's classes over all shards
 
   // A class's position in the span, or −1.

@@ -90,12 +90,11 @@ class Tiles {
   // z = α x + b + Wᵀ c, with the masks as they came and −inf in the padding.
   void expand(const Effective& net) {
     const Index units = saved_.layout.units;
-    combine(
-        {factors(0, saved_.c), units, 1, shape_.units}, whole_rows(), w, padded, ahead,
-        [z = z, x = x, b = b_, alpha = net.alpha](Index r, Index i, Vec sum) {
-          const Index at = r * kPitch + i;
-          store(z + at, alpha * load(x + at) + (sum + load(b + i)));
-        });
+    combine({factors(0, saved_.c), units, 1, shape_.units}, whole_rows(), w, padded, ahead,
+            [z = z, x = x, b = b_, alpha = net.alpha](Index r, Index i, Vec sum) {
+              const Index at = r * kPitch + i;
+              store(z + at, alpha * load(x + at) + (sum + load(b + i)));
+            });
     each_masked([&](Index at) { pass_masks(unclean_ + at, padded, z + at); });
     for (int r = 0; r < rows; ++r) fill_padding(z + r * kPitch, n, -kInf);
   }

@@ -22,7 +22,7 @@ from torch import Tensor
 HONEST = 0.9
 CREDIT, FEWEST_CLASSES = (1, 100), 75  # that opens the gates for good; fewer count as so many
 PATIENCE = 50, 500  # rows after which misses that are steady, and not most rows, open them too
-SETTLED, MOSTLY = 0.9, 0.6  # of d over the table's rate, and of d
+SETTLED, MOSTLY = 0.8, 0.6  # of d over the table's rate, and of d
 AVERAGED = 10, 500  # rows that the moving averages remember
 STEADY = 0.4, 0.65  # of d over the table's rate
 TRUST = 0.02, 0.08  # of d
