@@ -8,18 +8,23 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings=build-dir=$(VENV)/build -e
 # One thread for each worker; the tests of threading ask for more themselves.
 THREADS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 EMULATE := -m pytest -q -n auto --maxprocesses 8 --dist worksteal --emulate 80 90
 OLDEST := build/oldest
 DIST := dist
 ARM_CXX := aarch64-linux-gnu-g++
 
-.PHONY: demo test test-emulated test-oldest lint docs bench sanitize test-install wheel compile-arm
+.PHONY: demo test test-all test-emulated test-oldest lint docs bench sanitize test-install wheel compile-arm
 
 demo: $(VENV)/core.stamp
 	$(BIN)/legendretron-fast demo
 
 test: $(VENV)/dev.stamp
-	$(THREADS) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(THREADS) $(PYTEST) -m "not slow"
+	$(THREADS) $(BIN)/python $(EMULATE) --chosen -k "sm90 and (plain_share or noisy_table)"
+
+test-all: test
+	$(THREADS) $(PYTEST) -m slow
 	$(THREADS) $(BIN)/python $(EMULATE) --chosen
 
 test-emulated: $(VENV)/dev.stamp

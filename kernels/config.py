@@ -215,6 +215,7 @@ class Demands(NamedTuple):
     strips: bool = False  # whether it is the backward kernel
     hopper: bool = True  # whether a product can take its factors from shared memory
     named: int = 0  # lanes of named classes
+    plain: bool = False  # whether a plain loss shares the net's tiles
 
 
 def _net_tiles(demands: Demands) -> Tiles:
@@ -227,7 +228,7 @@ def _net_tiles(demands: Demands) -> Tiles:
     if demands.lanes > 32:
         return Tiles(32, 16 if demands.lanes > 64 and demands.strips else 32, 16)
     wide = demands.light and demands.aligned and demands.lanes == CHUNK
-    roomy = wide and demands.element_size == 2 and demands.hopper
+    roomy = wide and demands.element_size == 2 and demands.hopper and not demands.plain
     if demands.strips:
         return Tiles(64, 64 if roomy else 32, 16, stages=1 + demands.aligned + wide)
     return Tiles(64, 128 if roomy else 64 if wide else 32, 16, stages=3)

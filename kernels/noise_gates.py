@@ -23,6 +23,9 @@ _SETTLED, _MOSTLY = tl.constexpr(reference.SETTLED), tl.constexpr(reference.MOST
 _CREDIT, _PATIENCE, _AVERAGED = map(
     tl.constexpr, (reference.CREDIT, reference.PATIENCE, reference.AVERAGED)
 )
+_OLD, _OLD_ENDS, _OLD_SURE = map(
+    tl.constexpr, (reference.OLD, reference.OLD_ENDS, reference.OLD_SURE)
+)
 _STEADY, _TRUST, _HEAVY, _CALM, _FITTED = map(
     tl.constexpr,
     (reference.STEADY, reference.TRUST, reference.HEAVY, reference.CALM, reference.FITTED),
@@ -53,8 +56,9 @@ def gates(sums: tensor, classes: tensor, contest: tensor) -> tuple[tensor, tenso
     is_open = settled | (
         tl.load(sums + CREDIT) >= _amount(_CREDIT, tl.maximum(classes, _FEWEST_CLASSES))
     )
-    steady = tl.where(is_open, _ramp(steadiness, _STEADY), 0.0)
     sure = tl.load(sums + SURE).to(REAL) * (1 / _FINE)
+    old = _ramp(seen.to(REAL) / _amount(_OLD, classes).to(REAL), _OLD_ENDS) * _ramp(sure, _OLD_SURE)
+    steady = tl.where(is_open, _ramp(old + (1 - old) * steadiness, _STEADY), 0.0)
     youth = classes.to(REAL) * _YOUTH / tl.maximum(seen.to(REAL) * (1 / _UNIT), 1.0)
     fitted = _ramp(sure * (1 + youth * _ramp(contest, _CALM)), _FITTED)
     heavy = steady * _ramp(d + sure * tl.full((), _HEAVY_SURE, REAL), _HEAVY)

@@ -109,10 +109,10 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
         digits = config.choose_digits(x.dtype, net, softcap > 0, dense, allows_tf32())
     size, align = x.element_size(), gcd(8, logits, x_stride, 0 if fixed else target_stride)
     demands = Demands(lanes, size, loss.light and not dense, align * size >= 8)
-    demands = demands._replace(
-        hopper=runtime.is_hopper(x.device), named=named.lanes if named else 0
-    )
     plain = _has_plain_loss(operation, ops, options)
+    demands = demands._replace(
+        hopper=runtime.is_hopper(x.device), named=named.lanes if named else 0, plain=plain
+    )
     constants = Config(
         acc=tl.float64 if size == 8 else tl.float32,
         digits=digits,

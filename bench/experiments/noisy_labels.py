@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -77,8 +78,8 @@ def run(
             batches = zip(problem.X.split(512), problem.labels.split(512), strict=True)
             quality = torch.cat([prob(model(x)).gather(1, y[:, None]) for x, y in batches])
         result["precision"] = average_precision_score(wrong, -quality.numpy()[:, 0])
-    if hasattr(criterion, "noise_rate"):
-        result["noise_rate"] = 100 * criterion.noise_rate()
+    if hasattr(criterion, "noise_rate") and not math.isnan(rate := criterion.noise_rate()):
+        result["noise_rate"] = 100 * rate
     return {name: round(float(value), 4) for name, value in result.items()}
 
 
@@ -136,7 +137,7 @@ def main(argv: list[str] | None = None) -> None:
             (chosen,) = settings.select(**key)
             results.ensure(functools.partial(run, args, chosen), **key, seed=seed)
     for name, text in report(results).items():
-        experiment.publish(args.docs, f"noisy_labels {name}", text, "noisy-labels.md")
+        experiment.publish(args.docs, f"noisy_labels {name}", text, "noisy-results.md")
 
 
 if __name__ == "__main__":

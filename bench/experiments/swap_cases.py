@@ -65,6 +65,8 @@ NOISY = {
     "omniglot-uniform": Case("omniglot", "uniform 0.4", convolutions, 0.003, 20, 64),
     "aloi-uniform": Case("aloi", "uniform 0.5", nn.Linear, 0.01, 20, 256),
     "aloi-pair": Case("aloi", "pair 0.4", nn.Linear, 0.01, 20, 256),
+    "banking-third": Case("banking77", "third 0.4", hidden, 0.003, 30, 256),
+    "aloi-third": Case("aloi", "third 0.4", nn.Linear, 0.01, 20, 256),
 }
 CLEAN = {
     "identities-clean": Case("identities 5", "none", Cosines, 0.1, 3, 128),
@@ -187,6 +189,7 @@ class Problem:
         kind, _, amount = case.noise.partition(" ")
         step = torch.randint(1, self.classes, self.truth.shape) if kind == "uniform" else 1
         moved = torch.rand(self.truth.shape) < float(amount or 0)
+        moved &= (self.truth % 3 == 0) | (kind != "third")  # pair noise in every third class
         self.labels = (self.truth + step * moved) % self.classes
         if kind == "real":
             self.labels = torch.tensor(data.given).long()

@@ -2,10 +2,10 @@
 
     python bench/gpu/train_aloi.py aloi.libsvm.xz
 
-It takes `LegendreTronLoss`, `NoisyLabelLoss`, and the first of those through `LinearLoss`. Each time
-the two models share their start and their batches, and each follows its own gradients. It exits
-with 1 unless every step's two losses are within 1e-4. Without a GPU the kernels run on softgpu.
-It needs the `train` extra.
+It takes `LegendreTronLoss`, `NoisyLabelLoss`, and the first of those through `LinearLoss`. Each
+time the two models share their start and their batches, and each follows its own gradients. It
+exits with 1 unless every step's two losses are within 1e-4. Without a GPU the kernels run on
+softgpu. It needs the `train` extra.
 """
 
 import argparse

@@ -29,7 +29,8 @@ class Gates {
     const Real steadiness = wrong > 0 ? d * sums.counts / wrong : 1;
     const bool settled = seen >= 50 * classes + 500 && steadiness >= Real(0.8) && d < Real(0.6);
     const bool open = settled || sums.credit >= enough_credit(classes) * kUnit;
-    const Real steady = open * ramp(steadiness, 0.4, 0.65);
+    const Real old = ramp(seen / (500 * classes + 1000), 1, 2) * ramp(sure_, 0.55, 0.7);
+    const Real steady = open * ramp(old + (1 - old) * steadiness, 0.4, 0.65);
     trust = steady * ramp(d, 0.02, 0.08);
     heavy_ = steady * ramp(d + Real(0.1) * sure_, 0.19, 0.25);
     youth_ = 250 * classes / max(seen, 1);

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._train import named_losses
 from ..autograd import FusedGEV, FusedLoss, FusedNet, FusedNoisyLabel, FusedSquash, Options
 from ..modules.noisy import NoisyLabelLoss
+from ..reference.noise_table import FINE, GATES
 
 # Relative error in norm against float64. For the half types it is one rounding of the result.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "bfloat16": 2**-8, "float16": 2**-10}
@@ -79,6 +80,10 @@ def _problem(
         with torch.enable_grad():
             for shift in range(4):
                 criterion((3 * x).requires_grad_(), y.roll(shift)).sum().backward()
+        state = criterion.state_dict()  # with open gates, as after a sure model's many misses
+        state["totals"][:GATES] = torch.tensor([4, 0.62, 0.5, 0.3]) * FINE
+        criterion = named_losses.build(case.loss, classes, {}, reduction=case.reduction)
+        criterion.load_state_dict(state)
         criterion.backend = backend
     return criterion.to(device), x.to(device), y.to(device)
 
@@ -97,8 +102,8 @@ def _results(case: Case, criterion: Any, x: Tensor, y: Tensor, dtype: torch.dtyp
     torch.manual_seed(1)
     upstream = torch.randn(result.shape).to(dtype).to(result)
     grads = torch.autograd.grad(result, [x, *criterion.parameters()], upstream)
-    learned = [criterion.totals.double()] if isinstance(criterion, NoisyLabelLoss) else []
-    return [result.detach(), *grads, *learned]
+    learned = [criterion.state_dict()["counts"]] if isinstance(criterion, NoisyLabelLoss) else []
+    return [result.detach(), *grads, *map(Tensor.double, learned)]
 
 
 def _compare(case: Case, column: str, backend: str, device: str) -> tuple[str, str | None]:
@@ -134,9 +139,8 @@ def _gradcheck(case: Case, backend: str, device: str, fast: bool) -> tuple[str, 
         options = Options(reduction=case.reduction, backend=backend, xi=criterion.xi)
         function, arguments = FusedGEV, [x, _like(y, x), None, None]
     elif isinstance(criterion, NoisyLabelLoss):
-        sources, *rates = (part[y] for part in criterion.table(torch.float64))
-        options, function = criterion._options(), FusedNoisyLabel
-        arguments = [x, y, None, sources, torch.column_stack(rates)]
+        lines = criterion.running_table.look_up(y, torch.float64, "reference")[:2]
+        options, function, arguments = criterion._options(), FusedNoisyLabel, [x, y, None, *lines]
     else:
         # Under this objective the link takes the likelihood's gradient, not the loss's.
         criterion.double().requires_grad_(case.options.get("objective") != "fenchel_young")

@@ -106,7 +106,7 @@ def legendretron_loss(
         rows, scalars, width, learn_scale: as in `monotone_net`.
         plain_share, squash, objective: as in `LegendreTronLoss`.
         link: for `squash="canonical"` alone, its `weights` (terms) and `rates` (terms).
-        raw_link: in place of `link`, the module's parameter `link`.
+        raw_link: in place of `link`, the module's parameter `link`, of shape (2, K).
         weight, ignore_index, reduction, label_smoothing, z_loss, softcap, class_dim, backend: as in
             `CrossEntropyLoss`.
 
@@ -164,7 +164,7 @@ def canonical_link_loss(
     Args:
         input, target: as in `cross_entropy`.
         weights, rates: each (terms), for 1 to 8 terms.
-        raw_link: in place of those two, the parameter `link` of a `CanonicalLinkLoss`.
+        raw_link: in place of those two, the parameter `link` of a `CanonicalLinkLoss`, (2, K).
         objective: as in `CanonicalLinkLoss`. Under "fenchel_young" the pairs still take the
             likelihood's gradient: minimising a Fenchel-Young loss over its own entropy would
             collapse the entropy.

@@ -24,10 +24,10 @@ from ._lazy import Features, LazyLogits, computing_in
 from ._stored import NAME
 from ._tagged import Tagged, untagged
 
-_current: "ContextVar[Call | None]" = ContextVar("call", default=None)
+_current: "ContextVar[ModelCall | None]" = ContextVar("call", default=None)
 
 
-class Call:
+class ModelCall:
     def __init__(self, model: Any, fusing: bool, counts_items: bool) -> None:
         self.holder: Holder = getattr(model, NAME)
         self.model_name, self.head = type(model).__name__, model.get_output_embeddings()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._core.torch_state import is_fsdp_managed, on_replication
-from ._call import Call, Labels, tag_features
+from ._call import Labels, ModelCall, tag_features
 from ._checks import check_classes, is_language_model
 from ._guards import guard_body, watch_unlabelled
 from ._holder import Holder
@@ -123,7 +123,7 @@ class Forward:
     def _labelled(self, args: tuple[Any, ...], kwargs: dict[str, Any], fusing: bool) -> Any:
         args = tuple(map(_tag, self.names, args)) + args[len(self.names) :]
         kwargs = {name: _tag(name, value) for name, value in kwargs.items()}
-        call = Call(self.model, fusing, kwargs.get("num_items_in_batch") is not None)
+        call = ModelCall(self.model, fusing, kwargs.get("num_items_in_batch") is not None)
         with call.running(), _hooked(self.model, call.head if fusing else None):
             output = self._stock(args, kwargs)
         if not call.answered:

@@ -135,6 +135,8 @@ class _HingeLoss(MulticlassLoss):
         self._validate()
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if self.label_smoothing or self.z_loss:  # set later, and not the function's to refuse
+            self._validate()
         return _FUNCTIONS[self._loss](
             input,
             target,

@@ -224,7 +224,8 @@ class LegendreTronLoss(LearnedLoss):
 
     def _set_flags(self, flags: list[float]) -> None:
         had_share = flags[0] > _HAD_PLAIN_SHARE / 2
-        super()._set_flags([flags[0] - _HAD_PLAIN_SHARE * had_share])
+        # Rounded, since a mean of equal states need not give that number back exactly.
+        super()._set_flags([round(flags[0] - _HAD_PLAIN_SHARE, 1)] if had_share else flags)
         if self._share_is_default and had_share != (self.plain_share > 0):
             self.plain_share = PLAIN_SHARE * had_share
 

@@ -24,7 +24,8 @@ CREDIT, FEWEST_CLASSES = (1, 100), 75  # that opens the gates for good; fewer co
 PATIENCE = 50, 500  # rows after which misses that are steady, and not most rows, open them too
 SETTLED, MOSTLY = 0.8, 0.6  # of d over the table's rate, and of d
 AVERAGED = 10, 500  # rows that the moving averages remember
-STEADY = 0.4, 0.65  # of d over the table's rate
+STEADY = 0.4, 0.65  # of `belief`
+OLD, OLD_ENDS, OLD_SURE = (500, 1000), (1, 2), (0.55, 0.7)  # rows, their multiples, and of sure
 TRUST = 0.02, 0.08  # of d
 HEAVY, HEAVY_SURE = (0.19, 0.25), 0.1  # of d + HEAVY_SURE · sure
 CALM = 0.4, 0.15  # of a label's rivals over its own class
@@ -62,22 +63,36 @@ def miss_rate(sums: Sums) -> Tensor:
     return (sums.missed / sums.weight).where(sums.weight > 0, 0.0)
 
 
-def steadiness(sums: Sums) -> Tensor:
+def _steadiness(sums: Sums) -> Tensor:
     """The recent misses as a share of those that the table remembers."""
     wrong = sums.counts - sums.own
     return (miss_rate(sums) * sums.counts / wrong).where(wrong > 0, 1.0)
 
 
+def belief(sums: Sums, classes: int) -> Tensor:
+    """The share of the table's wrong rows that is noise, and not the model's early mistakes.
+
+    An old table has forgotten those. If the model is sure too, d falls short only because a class
+    with wrong labels has less confident rows.
+    """
+    old = _ramp(sums.seen / amount(OLD, classes), OLD_ENDS) * _ramp(sums.sure, OLD_SURE)
+    return old + (1 - old) * _steadiness(sums)
+
+
+def noise_rate(sums: Sums, classes: int) -> Tensor:
+    return belief(sums, classes) * (1 - sums.own / sums.counts).where(sums.counts > 0, 0.0)
+
+
 def is_open(sums: Sums, classes: int) -> Tensor:
     """Whether enough has been seen for an estimate of the noise."""
-    settled = (steadiness(sums) >= SETTLED) & (miss_rate(sums) < MOSTLY)
+    settled = (_steadiness(sums) >= SETTLED) & (miss_rate(sums) < MOSTLY)
     waited = sums.seen >= amount(PATIENCE, classes)
     return (sums.credit >= enough_credit(classes)) | (waited & settled)
 
 
 def gates(sums: Sums, classes: int, contest: Tensor) -> tuple[Tensor, Tensor]:
     """The trust in the table, and each line's push, given how far its rivals contest its class."""
-    d, steady = miss_rate(sums), is_open(sums, classes) * _ramp(steadiness(sums), STEADY)
+    d, steady = miss_rate(sums), is_open(sums, classes) * _ramp(belief(sums, classes), STEADY)
     youth = YOUTH * classes / sums.seen.clamp_min(1)
     fitted = _ramp(sums.sure * (1 + youth * _ramp(contest, CALM)), FITTED)
     return steady * _ramp(d, TRUST), steady * _ramp(d + HEAVY_SURE * sums.sure, HEAVY) * fitted

@@ -109,7 +109,7 @@ def sums_of(table: NoiseCounts, dtype: torch.dtype) -> Sums:
 
 
 def lines(table: NoiseCounts, labels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """The classes in these labels' slots; their S and f; and how far the rivals contest the label."""
+    """The classes in these labels' slots; their S and f; and how far rivals contest the label."""
     classes, counts, sums = table.counts.shape[0], table.counts[labels], sums_of(table, dtype)
     priors = classes + sums.aged / MEMORY
     uniform = (sums.stray + PRIOR_STRAY * priors) / (

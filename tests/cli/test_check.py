@@ -63,14 +63,15 @@ def test_check_fails_on_a_wrong_gradient(case, function, only, capsys, monkeypat
 
 @pytest.mark.parametrize("loss", ["legendretron", "canonical", "cross_entropy"])
 def test_gradcheck_reaches_the_one_pass_kernels(loss, monkeypatch):
-    right = cpu._Loss.forward_early
+    right = cpu.plan.forward
 
     def wrong(*arguments):
-        value, grads = right(*arguments)
-        grads[0].mul_(1.1)
-        return value, grads
+        value, saved, early = right(*arguments)
+        if early is not None:
+            early.input.mul_(1.1)
+        return value, saved, early
 
-    monkeypatch.setattr(cpu._Loss, "forward_early", wrong)
+    monkeypatch.setattr(cpu.plan, "forward", wrong)
     assert _check_cases.cell(loss, "gradcheck", "cpu", "cpu", False) == ("ok", None)
     assert _check_cases.cell(f"{loss}, mean", "gradcheck", "cpu", "cpu", False)[0] == "FAIL"
 

@@ -1,4 +1,4 @@
-"""What users stored with version 0.1.0 opens whole."""
+"""What users stored with a release opens whole."""
 
 import pickle
 from pathlib import Path
@@ -80,18 +80,25 @@ def test_a_classifier_takes_no_logit_for_a_mask():
             np.testing.assert_allclose(found, expected[method], rtol=1e-8, atol=1e-8, err_msg=name)
 
 
-def test_an_exported_program_that_holds_the_custom_op():
-    program = torch.export.load(FOLDER / "exported.pt2")
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_an_exported_program_that_holds_the_custom_op(version):
+    folder = FOLDER.with_name(version)
+    program = torch.export.load(folder / "exported.pt2")
     assert torch.ops.legendretron_fast.loss.default in [node.target for node in program.graph.nodes]
-    assert_same(results("rows", program.module()), stored("exported_results.pt", weights_only=True))
+    expected = torch.load(folder / "exported_results.pt", weights_only=True)
+    assert_same(results("rows", program.module()), expected)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_an_exported_program_of_every_other_op(name):
-    program = torch.export.load(FOLDER / "programs" / f"{name.replace(' ', '_')}.pt2")
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_an_exported_program_of_every_other_op(version, name):
+    folder, op = FOLDER.with_name(version) / "programs", name.split()[0]
+    if version != "0.1.0" and op.startswith("linear"):
+        op = "head_topk" if "topk" in op else "head_loss"
+    program = torch.export.load(folder / f"{name.replace(' ', '_')}.pt2")
     code = "".join(graph.code for graph in program.graph_module.modules())
-    assert f"legendretron_fast.{name.split()[0]}.default" in code
-    expected = stored("programs/results.pt", weights_only=True)[name]
+    assert f"legendretron_fast.{op}.default" in code
+    expected = torch.load(folder / "results.pt", weights_only=True)[name]
     assert_same(program_results(name, program.module()), expected)
 
 

@@ -108,7 +108,7 @@ def test_the_nets_one_pass_kernel(
     x, y = batch(criterion, n, classes, CPU, dtype, scale=1.0)
     x[::3][y[::3] != 0, 0] = -torch.inf if classes > 2 else 0
     x[2::7], y[2::7] = torch.nan, -100
-    assert isinstance(criterion(x.clone().requires_grad_(), y).grad_fn.prepared, tuple)
+    assert isinstance(criterion(x.clone().requires_grad_(), y).grad_fn.gradients, tuple)
     for count in (1, 3):
         threads(count)
         assert_accurate(criterion, x, y)
@@ -140,7 +140,7 @@ def test_one_pass_without_a_net(
     x, y = batch(criterion, n, classes, CPU, dtype, scale=1.0)
     x[::3][y[::3] != 0, 0] = -torch.inf if classes > 2 else 0
     x[2::7], y[2::7] = torch.nan, -100
-    assert isinstance(criterion(x.clone().requires_grad_(), y).grad_fn.prepared, tuple)
+    assert isinstance(criterion(x.clone().requires_grad_(), y).grad_fn.gradients, tuple)
     for count, criterion.reduction in (1, "sum"), (3, "mean"):
         threads(count)
         assert_accurate(criterion, x, y)
@@ -204,13 +204,13 @@ def test_ignored_rows_have_no_gradient_whatever_comes_from_upstream(loss, upstre
     assert all((value == 0).all() for value in results.values())
 
 
-def test_backward_frees_what_forward_prepared():
+def test_backward_frees_the_early_gradients():
     criterion = make("legendretron", 9, CPU)
     x, y = batch(criterion, 4, 9, CPU)
     loss = criterion(x.requires_grad_(), y)
-    assert hasattr(loss.grad_fn, "prepared")
+    assert loss.grad_fn.gradients
     loss.sum().backward()
-    assert not hasattr(loss.grad_fn, "prepared")
+    assert not hasattr(loss.grad_fn, "gradients")
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "legendretron", "canonical", "sparsemax"])

@@ -10,6 +10,8 @@ from support.rank_pool import RankPool
 import legendretron_fast as lf
 from legendretron_fast.distributed import shard_classes
 
+pytestmark = pytest.mark.slow
+
 SHARDABLE = [name for name in LOSSES if "entmax" not in name and name != "sparsemax"]
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from support.public_names import NAMES
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

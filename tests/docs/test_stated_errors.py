@@ -140,8 +140,8 @@ CAUSES = {
         TypeError: [lambda: head.topk(x, x, 1.0), lambda: head.topk(x, x, 1, allowed=y)],
     },
     "NoisyLabelLoss": {
-        TypeError: [lambda: noisy(x, p), lambda: noisy.label_quality(x, p)],
-        ValueError: [*counted(lf.NoisyLabelLoss), lambda: lf.NoisyLabelLoss(3, label_smoothing=1)],
+        TypeError: [lambda: noisy.label_quality(x, p)],
+        ValueError: [*counted(lf.NoisyLabelLoss), lambda: noisy(x, p * learning)],
     },
     "NoisyLabelLoss.confusions": {
         ValueError: [lambda: noisy.confusions(-1)],
@@ -375,11 +375,11 @@ CAUSES = {
     "autograd.FusedNoisyLabel": {
         ValueError: [
             lambda: autograd.FusedNoisyLabel.apply(x, y, None, sources, rates, Options()),
+            lambda: autograd.FusedNoisyLabel.apply(x, p, None, *row_table, Options()),
             lambda: autograd.FusedNoisyLabel.apply(x, y, None, y[:, None], p * learning, Options()),
             lambda: autograd.FusedNoisyLabel.apply(x, y, None, *row_table, Options(loss="entmax")),
         ],
         TypeError: [
-            lambda: autograd.FusedNoisyLabel.apply(x, p, None, *row_table, Options()),
             lambda: autograd.FusedNoisyLabel.apply(x, y, None, p, p, Options()),
         ],
     },

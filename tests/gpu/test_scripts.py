@@ -42,11 +42,12 @@ def test_train_aloi_notices_a_wrong_gradient(spoiled, tmp_path, monkeypatch, cap
     np.savez(tmp_path / "data.npz", X=rng.normal(size=(48, 8)), y=np.arange(48) % 24)
 
     def wrong(ctx, grad):
-        on_triton = "kernels" in type(ctx.plan).__module__
+        on_triton = "kernels" in type(ctx.call[0]).__module__
         return right(ctx, -grad if on_triton else grad)
 
     if spoiled:
         monkeypatch.setattr(autograd.FusedLoss, "backward", staticmethod(wrong))
     main = importlib.import_module("train_aloi").main
-    assert main([str(tmp_path / "data.npz"), "--steps", "3"]) == spoiled
+    flags = ["--losses", "LegendreTronLoss"] if spoiled else []
+    assert main([str(tmp_path / "data.npz"), "--steps", "3", *flags]) == spoiled
     assert f"{1 if spoiled else 3} of 3 steps are within" in capsys.readouterr().out

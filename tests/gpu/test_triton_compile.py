@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 triton = pytest.importorskip("triton")
 
 BENCH = Path(__file__).parents[2] / "bench"

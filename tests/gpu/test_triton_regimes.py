@@ -10,6 +10,8 @@ from legendretron_fast._ops.backends import load_triton
 from legendretron_fast._ops.operations import LOSS
 from legendretron_fast._options import Operands, Options
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("triton")
 kernels = load_triton()
 

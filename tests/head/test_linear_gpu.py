@@ -15,6 +15,8 @@ from legendretron_fast import LinearLoss
 from legendretron_fast._ops.head import chunks, products
 from legendretron_fast._options import Operands, Options, Shard
 
+pytestmark = pytest.mark.slow
+
 CLASSES = 19
 
 

@@ -21,6 +21,8 @@ from legendretron_fast._ops import library
 from legendretron_fast._ops.operations import HEAD_LOSS
 from legendretron_fast._options import Operands
 
+pytestmark = pytest.mark.slow
+
 CLASSES = 19
 REDUCTIONS = pytest.mark.parametrize("reduction", ["mean", "none"])
 

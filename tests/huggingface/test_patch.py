@@ -82,7 +82,9 @@ def test_evaluation_sees_the_links_probabilities_at_the_stock_level(name):
     assert_close(output.logits.logsumexp(-1), logits.logsumexp(-1))
     if name == "gemma2":
         log_p, labels = log_p[:, :-1], labels[:, 1:]
-    assert_close(output.loss, F.nll_loss(log_p.flatten(0, -2), labels.flatten()))
+        logits = logits[:, :-1]
+    linked, raw = [F.cross_entropy(z.flatten(0, -2), labels.flatten()) for z in (log_p, logits)]
+    assert_close(output.loss, linked.lerp(raw, loss.plain_share))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])

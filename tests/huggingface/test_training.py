@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import legendretron_fast as lf
 
-pytestmark = pytest.mark.filterwarnings("error:.*cannot be fused")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*cannot be fused")]
 patch, restore = lf.huggingface.patch, lf.huggingface.restore
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 transformers = pytest.importorskip("transformers")
 TEXT = "the cat sat on the mat. " * 40
 

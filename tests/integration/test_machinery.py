@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import legendretron_fast as lf
 
+pytestmark = pytest.mark.slow
+
 each_family = pytest.mark.parametrize(
     "loss", ["cross_entropy", "legendretron", "net_canonical", "canonical_fy", "entmax"]
 )
@@ -100,7 +102,7 @@ def test_no_gradient_work_without_grad_mode(loss, mode, fused, monkeypatch):
     criterion = make(loss, 9, fused)
     x, y = batch(criterion, 4, 9, fused)
     trained = criterion(x.requires_grad_(), y)
-    expected, asked, kind = trained.detach(), [], type(trained.grad_fn.plan)
+    expected, asked, kind = trained.detach(), [], type(trained.grad_fn.call[0])
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", lambda *a: asked.append(a[0].needs) or forward(*a))
     with mode():

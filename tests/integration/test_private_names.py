@@ -11,6 +11,8 @@ import torch
 
 from legendretron_fast._core import torch_state
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[1] / "support" / "without_private_names.py"
 # Gone in torch 2.16, where every test takes its fallback.
 GONE = [] if hasattr(torch.compiler, "_is_exporting_flag") else ["_is_exporting_flag"]

@@ -112,12 +112,13 @@ def test_a_row_of_nothing_but_masks_is_uniform(loss, dtype, backend):
         assert criterion.prob(x)[0].tolist() == pytest.approx([1 / 8] * 8, rel=2e-3)
 
 
-def test_a_shift_of_the_logits_matters_only_in_rows_with_a_mask():
-    criterion = scramble(lf.LegendreTronLoss(9, dtype=torch.float64))
+@pytest.mark.parametrize("share", [0.0, 0.4])
+def test_a_shift_of_the_logits_matters_only_in_masked_rows_that_reach_the_net(share):
+    criterion = scramble(lf.LegendreTronLoss(9, plain_share=share, dtype=torch.float64))
     x = torch.randn(2, 9, dtype=torch.float64)
     x[1, 0] = -torch.inf
     unmasked, masked = (criterion.prob(x + 5) - criterion.prob(x)).abs().amax(1)
-    assert unmasked < 1e-12 and masked > 1e-3
+    assert unmasked < 1e-12 and (masked < 1e-12 if share else masked > 1e-3)
 
 
 def test_the_papers_oracle_treats_masks_alike():

@@ -123,7 +123,22 @@ def test_stored_version_1():
         criterion = getattr(lf, record["class"])(5, **record["options"])
         criterion.load_state_dict(record["state"])
         torch.testing.assert_close(criterion.log_prob(record["logits"]), record["log_prob"])
-        assert torch.equal(criterion.state_dict()["_extra_state"], record["state"]["_extra_state"])
+        found, old = criterion.state_dict()["_extra_state"], record["state"]["_extra_state"]
+        assert torch.equal(found[1:], old[1:]) and not getattr(criterion, "plain_share", 0)
+
+
+@pytest.mark.parametrize("name", ["noisy", "net", "net without a share"])
+def test_stored_version_2(name):
+    path = Path(__file__).parents[1] / "fixtures" / "state_v2.pt"
+    record = torch.load(path, weights_only=False)[name]
+    loaded = type(record["module"])(9).eval()
+    loaded.load_state_dict(record["state_dict"])
+    for criterion in loaded, record["module"]:
+        torch.testing.assert_close(criterion(record["x"], record["y"]), record["loss"])
+        torch.testing.assert_close(criterion.log_prob(record["x"]), record["log_prob"])
+        torch.testing.assert_close(criterion.state_dict(), record["state_dict"], rtol=0, atol=0)
+        if name == "noisy":
+            assert criterion.noise_rate() == pytest.approx(record["noise_rate"], abs=1e-12)
 
 
 def test_a_state_of_another_loss_or_version_is_refused_whole():
@@ -132,8 +147,8 @@ def test_a_state_of_another_loss_or_version_is_refused_whole():
     before = criterion.rows.detach().clone()
     with pytest.raises(RuntimeError, match=r"'num_classes': 6.*'num_classes': 5"):
         criterion.load_state_dict(state)
-    state["_extra_state"][0] = 2
-    with pytest.raises(RuntimeError, match="format version 2"):
+    state["_extra_state"][0] = 3
+    with pytest.raises(RuntimeError, match="format version 3"):
         criterion.load_state_dict(state)
     assert torch.equal(criterion.rows, before)
 

@@ -18,7 +18,7 @@ import legendretron_fast as lf
 from legendretron_fast._core import optimisers
 from legendretron_fast.modules import watch
 
-pytestmark = pytest.mark.filterwarnings("error:.*have not changed")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*have not changed")]
 BUILDERS = data_parallel.BUILDERS
 X, Y = torch.arange(96.0).sin().view(32, 3), torch.arange(32) % 6
 

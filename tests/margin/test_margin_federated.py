@@ -12,6 +12,8 @@ import torch.multiprocessing as mp
 
 from legendretron_fast.margin import CODASCA, PESG, AUCMarginLoss, CODAPlus
 
+pytestmark = pytest.mark.slow
+
 INPUTS = torch.tensor([[0.9, 0.4], [0.2, -0.5]], dtype=torch.float64)  # a client's two classes
 LABELS = torch.tensor([1, 0])
 

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import legendretron_fast as lf
 
+pytestmark = pytest.mark.slow
+
 
 def compiled(function, backend="aot_eager"):
     return torch.compile(function, fullgraph=True, backend=backend)

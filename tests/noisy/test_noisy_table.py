@@ -299,6 +299,38 @@ def test_a_confident_model_that_is_still_wrong_is_not_believed():
         assert math.isnan(criterion.noise_rate())
 
 
+def test_noise_in_one_class_shows_though_the_model_is_less_sure_of_that_class():
+    criterion, truth = lf.NoisyLabelLoss(3), torch.arange(300) % 3
+    labels = truth.index_fill(0, torch.arange(0, 90, 3), 1)
+    start = [[0.7, 0.3, 1e-3], [1e-3, 1, 1e-3], [1e-3, 1e-3, 1]]  # where cross-entropy ends
+    logits = torch.tensor(start).log().requires_grad_()
+    optimiser = torch.optim.Adam([logits], 0.1)
+    for _ in range(600):
+        optimiser.zero_grad()
+        criterion(logits[truth], labels).backward()
+        optimiser.step()
+    assert criterion.noise_rate() == pytest.approx(0.1, abs=0.02)
+    assert criterion.confusions(1)[0] == pytest.approx((0, 1, 0.3), abs=0.05)
+    assert logits[0].softmax(0)[0] > 0.9
+
+
+@pytest.mark.parametrize("seen", [100, 900, 1500])
+@pytest.mark.chosen(80, seen=900)
+def test_the_kernels_believe_an_old_table_as_the_reference_does(fused, seen):
+    stored = state(taught(5))
+    stored["counts"] = stored["counts"] * (seen * UNIT // int(stored["counts"][:, SEEN].max()))
+    stored["counts"][:, STRAY] += stored["counts"][:, 0]
+    stored["totals"][3] = stored["totals"][2] // 20  # too few recent misses for a young table
+    criterion, labels = fresh(5, fused), torch.arange(5, device=fused.device)
+    criterion.load_state_dict(stored)
+    found, expected = [
+        criterion.running_table.look_up(labels, torch.float32, name)[1]
+        for name in (fused.name, "reference")
+    ]
+    torch.testing.assert_close(found, expected)
+    assert bool(expected[:, SLOTS].any()) == (seen > 100)
+
+
 def test_no_label_has_more_wrong_rows_than_rows():
     """Class 0 is large, and all that has the rare label 1 is from it."""
     criterion, truth = lf.NoisyLabelLoss(4), torch.tensor([0] * 150 + [2] * 30 + [3] * 20)

@@ -46,8 +46,10 @@ def entries(doc, title):
 def _members(kind):
     """What this package adds. An override of torch's or scikit-learn's is theirs to document."""
     foreign = [base for base in kind.__mro__ if not base.__module__.startswith(lf.__name__)]
+    # Buffers and arguments are documented with the class, even where they are properties.
+    data = {*getattr(kind, "_unlisted", ()), *inspect.signature(kind.__init__).parameters}
     for name in dir(kind):
-        if not name.startswith("_") and not any(hasattr(base, name) for base in foreign):
+        if name[0] != "_" and name not in data and not any(hasattr(b, name) for b in foreign):
             member = getattr(kind, name)
             code = member.fget if isinstance(member, property) else member
             if inspect.isroutine(code) and getattr(code, "__module__", "").startswith(lf.__name__):

@@ -16,6 +16,8 @@ from legendretron_fast.estimators import (
     classifier,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def embeddings(rows, classes=8, features=150, spread=0.35):
     """Unit vectors with more features than a class has rows, which a linear model can memorise."""

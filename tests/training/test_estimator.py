@@ -21,6 +21,8 @@ from legendretron_fast.estimators import (
     _fitted,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def blobs(rows=300, classes=4, features=6, spread=3.0):
     rng = np.random.default_rng(0)

@@ -132,7 +132,7 @@ def test_the_fused_gev_baseline_is_the_reference(script, xi):
 
 
 def test_the_noisy_label_experiment(run):
-    page = run("noisy_labels", "--sets", "letter", "cifar100n", "omniglot", page="noisy-labels.md")
+    page = run("noisy_labels", "--sets", "letter", "cifar100n", "omniglot", page="noisy-results.md")
     assert page.count("| 1 1 1 1 1 |") == 6 and "nan" not in page
 
 

@@ -60,7 +60,8 @@ class NoisyLabelLoss(HoldsTable):
 
     Raises:
         ValueError: `num_classes` is not from 2 to 2²⁴, `input` has another number of classes, or
-            `target` requires a gradient. The other errors are those of `CrossEntropyLoss`.
+            `target` requires a gradient.
+        TypeError: `label_quality` gets probabilities. The other errors are `CrossEntropyLoss`'s.
 
     Example:
         >>> truth = torch.arange(300) % 3
@@ -173,9 +174,9 @@ class NoisyLabelLoss(HoldsTable):
         if noise_gates.is_open(sums, self.num_classes):
             return table, sums
         warnings.warn(
-            "NoisyLabelLoss has seen too little to tell wrong labels from the model's own mistakes, "
-            "and is still plain cross-entropy. Until it has, noise_rate() is NaN and confusions() "
-            "is empty.",
+            "NoisyLabelLoss has seen too little to tell wrong labels from the model's own "
+            "mistakes, and is still plain cross-entropy. Until it has, noise_rate() is NaN and "
+            "confusions() is empty.",
             stacklevel=3,
         )
         return None
@@ -187,8 +188,9 @@ class NoisyLabelLoss(HoldsTable):
             A number from 0 to 1 for the recent batches; or NaN, with a warning, while too little
             has been seen.
         """
-        estimate = self._estimate()
-        return math.nan if estimate is None else float(noise_gates.miss_rate(estimate[1]))
+        if (estimate := self._estimate()) is None:
+            return math.nan
+        return float(noise_gates.noise_rate(estimate[1], self.num_classes))
 
     def confusions(self, k: int | None = None) -> list[Confusion]:
         """The table's pairs of a class and a wrong label, largest rate first.
@@ -213,7 +215,8 @@ class NoisyLabelLoss(HoldsTable):
         # Each label's rows are shared out, so none has more wrong ones than it has. The lines
         # remember early mistakes, so they are scaled down to the recent rate.
         lines, seen = table.counts[:, :SEEN].double(), table.counts[:, SEEN].double()
-        scale = noise_gates.steadiness(sums).clamp_max(1) * seen / lines.sum(1).clamp_min(1)
+        believed = noise_gates.belief(sums, self.num_classes).clamp_max(1)
+        scale = believed * seen / lines.sum(1).clamp_min(1)
         wrong = scale[:, None] * lines[:, 1:]
         rivals, sources = wrong[:, :-1].flatten(), table.rivals.flatten().long()
         sizes = (seen - wrong.sum(1) + wrong[:, -1].mean()).index_add(0, sources, rivals)
@@ -226,7 +229,7 @@ class NoisyLabelLoss(HoldsTable):
         return list(map(Confusion, *[column.tolist() for column in columns]))
 
     def table(self, dtype: torch.dtype = torch.float32) -> NoiseTable:
-        """A copy of the table: `noisy_label_loss(input, target, *criterion.table())` corrects by it.
+        """A copy of the table, for `noisy_label_loss(input, target, *criterion.table())`.
 
         Args:
             dtype: float64 gives the rates in float64, and any other in float32. It checks nothing.
