@@ -13,7 +13,7 @@ project = html_title = "legendretron-fast"
 release = lf.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "README"
-include_patterns = ["README.md", "docs/**", "tests/softgpu/README.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/**", "tests/softgpu/README.md"]
 exclude_patterns = [".*", "build"]
 
 myst_heading_anchors = 4
@@ -34,7 +34,7 @@ html_static_path, html_css_files = ["_static"], ["site.css"]
 html_show_copyright = html_show_sphinx = html_copy_source = False
 
 # The pages whose table of links is also a menu, and the pattern of a row's link.
-_MENUS = {"README": r"^\| \[(.+?)\]\((docs/.+?)\)", "docs/api": r"^\| \[`(.+?)`\]\((api/.+?)\)"}
+_MENUS = {"README": r"^\| \[(.+?)\]\((.+?\.md)\)", "docs/api": r"^\| \[`(.+?)`\]\((api/.+?)\)"}
 
 
 def _add_menu(app, page, source):

@@ -18,13 +18,16 @@ _UNIT, _FINE = tl.constexpr(noise_table.UNIT), tl.constexpr(float(noise_table.FI
 _HONEST, _YOUTH, _HEAVY_SURE = map(
     tl.constexpr, (reference.HONEST, reference.YOUTH, reference.HEAVY_SURE)
 )
-_FEWEST_CLASSES = tl.constexpr(reference.FEWEST_CLASSES)
+_CLASSES_A_CREDIT = tl.constexpr(reference.CLASSES_A_CREDIT)
 _SETTLED, _MOSTLY = tl.constexpr(reference.SETTLED), tl.constexpr(reference.MOSTLY)
 _CREDIT, _PATIENCE, _AVERAGED = map(
     tl.constexpr, (reference.CREDIT, reference.PATIENCE, reference.AVERAGED)
 )
 _OLD, _OLD_ENDS, _OLD_SURE = map(
     tl.constexpr, (reference.OLD, reference.OLD_ENDS, reference.OLD_SURE)
+)
+_EARLY, _EVEN, _HEAVY_EARLY = map(
+    tl.constexpr, (reference.EARLY, reference.EVEN, reference.HEAVY_EARLY)
 )
 _STEADY, _TRUST, _HEAVY, _CALM, _FITTED = map(
     tl.constexpr,
@@ -36,6 +39,11 @@ _STEADY, _TRUST, _HEAVY, _CALM, _FITTED = map(
 def _amount(PARTS: tl.constexpr, classes: tensor) -> tensor:
     """In units."""
     return (classes.to(tl.int64) * PARTS[0] + PARTS[1]) * _UNIT
+
+
+@triton.jit
+def _enough_credit(classes: tensor) -> tensor:
+    return (classes.to(tl.int64) // _CLASSES_A_CREDIT + _CREDIT) * _UNIT
 
 
 @triton.jit
@@ -53,15 +61,15 @@ def gates(sums: tensor, classes: tensor, contest: tensor) -> tuple[tensor, tenso
     d = tl.where(weight > 0, tl.load(sums + MISSED).to(REAL) / weight, 0.0)
     steadiness = tl.where(wrong > 0, d * counts.to(REAL) / wrong, 1.0)
     settled = (steadiness >= _SETTLED) & (d < _MOSTLY) & (seen >= _amount(_PATIENCE, classes))
-    is_open = settled | (
-        tl.load(sums + CREDIT) >= _amount(_CREDIT, tl.maximum(classes, _FEWEST_CLASSES))
-    )
+    is_open = settled | (tl.load(sums + CREDIT) >= _enough_credit(classes))
     sure = tl.load(sums + SURE).to(REAL) * (1 / _FINE)
     old = _ramp(seen.to(REAL) / _amount(_OLD, classes).to(REAL), _OLD_ENDS) * _ramp(sure, _OLD_SURE)
     steady = tl.where(is_open, _ramp(old + (1 - old) * steadiness, _STEADY), 0.0)
     youth = classes.to(REAL) * _YOUTH / tl.maximum(seen.to(REAL) * (1 / _UNIT), 1.0)
     fitted = _ramp(sure * (1 + youth * _ramp(contest, _CALM)), _FITTED)
-    heavy = steady * _ramp(d + sure * tl.full((), _HEAVY_SURE, REAL), _HEAVY)
+    early = _ramp(seen.to(REAL) * (1 / _UNIT) / classes.to(REAL), _EARLY) * _ramp(steadiness, _EVEN)
+    lift = sure * tl.full((), _HEAVY_SURE, REAL) + early * tl.full((), _HEAVY_EARLY, REAL)
+    heavy = steady * _ramp(d + lift, _HEAVY)
     return steady * _ramp(d, _TRUST), heavy * fitted
 
 
@@ -80,7 +88,7 @@ def observe(added: tensor, weight: tensor, total: tensor, hit: tensor) -> None:
 def settle_gates(sums: tensor, added: tensor, classes: tensor) -> None:
     lane = tl.arange(0, 4)
     old, new = tl.load(sums + CREDIT + lane), tl.load(added + 1 + lane)
-    rows, enough = tl.load(added), _amount(_CREDIT, tl.maximum(classes, _FEWEST_CLASSES))
+    rows, enough = tl.load(added), _enough_credit(classes)
     credit = tl.where(tl.maximum(old, old + new) >= enough, 2 * enough, tl.maximum(old + new, 0))
     kept = _amount(_AVERAGED, classes).to(tl.float64)
     averages = (old.to(tl.float64) * kept + new.to(tl.float64) * _FINE) / (

@@ -20,6 +20,7 @@ from legendretron_fast._train.named_losses import NAMES, is_binary
 # The noisy-label loss has a benchmark of its own, with a full table.
 LOSSES = [name for name in NAMES if name != "noisy_label"]
 IN_BFLOAT16 = "legendretron", "canonical", "cross_entropy"
+_PAPER = "legendretron, plain_share=0"
 
 
 def cells(losses: list[str], problem: cases.Problem, seconds: float) -> dict[str, float]:
@@ -28,10 +29,13 @@ def cells(losses: list[str], problem: cases.Problem, seconds: float) -> dict[str
     steps = cases.steps(losses[0], problem, [cases.COMPILED])
     del steps["fused"]
     steps |= {loss: cases.steps(loss, problem)["fused"] for loss in losses}
+    if "legendretron" in losses:
+        steps[_PAPER] = cases.steps("legendretron", problem, options={"plain_share": 0})["fused"]
     rounds = measure.times(steps, "cpu", seconds)
     best = measure.best_of_torch(rounds)
     dtype = ", bfloat16" if problem.dtype is torch.bfloat16 else ""
-    found = {f"`{loss}`{dtype}": float(np.median(rounds[loss] / best)) for loss in losses}
+    names = [name for name in (_PAPER, *losses) if name in rounds]
+    found = {f"`{loss}`{dtype}": float(np.median(rounds[loss] / best)) for loss in names}
     if is_binary(losses[0]):
         return found
     peers = {f"Eager{dtype}, ms": cases.BASELINE, f"Compiled{dtype}, ms": cases.COMPILED}

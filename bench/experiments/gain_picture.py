@@ -1,4 +1,4 @@
-"""Draw the README's picture from the recorded runs of noisy_labels.py. It needs no data."""
+"""Draw the README's picture from the recorded runs of noisy_swap.py. It needs no data."""
 
 import argparse
 from pathlib import Path
@@ -7,15 +7,21 @@ import experiment
 import numpy as np
 from matplotlib.figure import Figure
 
-# Each panel's title, and its kinds of noise.
+# Each panel's title, and the name of each of its cases.
 PANELS = {
-    "40% of the labels go to the next class": ("pair 40%",),
-    "40% go to similar classes": ("near 40%",),
-    "40 to 50% go to any class": ("uniform 50%", "uniform 40%"),
-    "Real noise, from keyword rules and from crowd workers": ("crowd", "rules"),
-    "Clean labels": ("none",),
+    "40% of the labels go to the next class": {"banking-pair": "Banking77", "aloi-pair": "aloi"},
+    "40 to 50% go to any class": {
+        "banking-uniform": "Banking77",
+        "aloi-uniform": "aloi",
+        "omniglot-uniform": "Omniglot",
+    },
+    "Real noise, from crowd workers": {"cifar-real": "CIFAR-100N", "news-real": "NoisyAG-News"},
+    "Clean labels": {
+        "cifar-clean": "CIFAR-100",
+        "identities-clean": "5 rows a class",
+        "encoder-clean": "a short fine-tune",
+    },
 }
-NAMES = {"banking77": "Banking77", "cifar100n": "CIFAR-100N", "omniglot": "Omniglot"}
 _BLUE, _GREY, _ORANGE = "#0b62b0", "#6b6b6b", "#d9730d"
 MARKS = {
     "CE": {"label": "cross-entropy", "marker": "o", "color": _GREY, "s": 30},
@@ -24,21 +30,20 @@ MARKS = {
 }
 
 
-def accuracies(results: experiment.Results, noises: tuple[str, ...]) -> dict[str, dict[str, float]]:
-    """Each set's mean accuracy by method, under these kinds of noise."""
-    found: dict[str, dict[str, list[float]]] = {}
-    for run in results.runs:
-        if run["noise"] in noises and run["method"] in MARKS:
-            found.setdefault(run["set"], {}).setdefault(run["method"], []).append(run["accuracy"])
+def accuracies(results: experiment.Results, cases: dict[str, str]) -> dict[str, dict[str, float]]:
+    """Each case's mean accuracy by method."""
     return {
-        name: {method: float(np.mean(values)) for method, values in found[name].items()}
-        for name in sorted(found)
-        if {"CE", "Noisy"} <= found[name].keys()
+        name: {
+            method: experiment.estimate(runs, "accuracy")[0]
+            for method in MARKS
+            if (runs := results.select(case=case, method=method))
+        }
+        for case, name in cases.items()
     }
 
 
 def draw(results: experiment.Results) -> Figure:
-    panels = {title: accuracies(results, noises) for title, noises in PANELS.items()}
+    panels = {title: accuracies(results, cases) for title, cases in PANELS.items()}
     heights = [len(sets) for sets in panels.values()]
     figure = Figure(figsize=(7.2, 2.4 + 0.2 * sum(heights)), layout="constrained")
     every = figure.subplots(len(panels), sharex=True, height_ratios=heights)
@@ -51,13 +56,13 @@ def draw(results: experiment.Results) -> Figure:
         for method, mark in MARKS.items():
             values = [means.get(method, np.nan) for means in sets.values()]
             axes.scatter(values, range(len(sets)), **{"zorder": 3, **mark})
-        axes.set_yticks(range(len(sets)), [NAMES.get(name, name) for name in sets])
+        axes.set_yticks(range(len(sets)), list(sets))
         axes.set(xlim=(40, 100), ylim=(len(sets) - 0.4, -0.6))
         axes.set_title(title, loc="left", fontsize=10, weight="bold", pad=3)
         axes.spines[:].set_visible(False)
         axes.tick_params(length=0)
         axes.grid(axis="x", color="0.9")
-    every[-1].set_xlabel("test accuracy on true labels, %")
+    every[-1].set_xlabel("test accuracy on true labels after the last epoch, %")
     marks = every[0].get_legend_handles_labels()
     figure.legend(*marks, loc="outside upper center", ncols=len(MARKS), frameon=False)
     return figure
@@ -68,7 +73,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--docs", type=Path, default=experiment.DOCS, help="where the picture goes")
     parser.set_defaults(results=experiment.RECORDED, epochs=None)
     args = parser.parse_args(argv)
-    figure = draw(experiment.Results(args, "noisy_runs"))
+    figure = draw(experiment.Results(args, "swap_runs"))
     experiment.save_figure(figure, args.docs / "gain.png", dpi=110)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import experiment
 import numpy as np
 from baselines import EarlyLearning, EpsilonSoftmax, GeneralisedCrossEntropy
-from swap_cases import CASES, CLEAN, MIXUP, NOISY, Problem
+from swap_cases import CASES, CLEAN, MIXUP, NOISY, UNSEEN, Problem
 
 import legendretron_fast as lf
 
@@ -23,7 +23,9 @@ METHODS: dict[str, tuple[Callable[[Problem, Any], Any], list[Any]]] = {
     "ELR": (lambda p, s: EarlyLearning(len(p.X), p.classes, *s), [[3, 0.7], [7, 0.7], [7, 0.9]]),
     "Noisy": (lambda p, _: lf.NoisyLabelLoss(p.classes), [None]),
 }
-COMPARED = [*NOISY, "cifar-clean", "identities-clean"]  # the other cases have only CE and Noisy
+# The other cases have only CE and Noisy.
+COMPARED = [name for name in NOISY if not name.endswith(("light", "third"))]
+COMPARED += ["cifar-clean", "identities-clean"]
 
 
 def search(args: argparse.Namespace, case: str, method: str, seed: int) -> dict[str, Any]:
@@ -67,7 +69,9 @@ def report(results: experiment.Results) -> dict[str, str]:
         if case not in COMPARED
     ]
     return {
-        "accuracy": experiment.table(header, map(row, [*COMPARED, *MIXUP])),
+        "accuracy": experiment.table(
+            header, map(row, dict.fromkeys([*NOISY, *COMPARED, *MIXUP, *UNSEEN]))
+        ),
         "clean": experiment.table(["Case", "CE", "Noisy", "`noise_rate()`"], clean),
     }
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import experiment
 import numpy as np
+import swap_texts
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -63,6 +64,7 @@ NOISY = {
     "banking-uniform": Case("banking77", "uniform 0.5", hidden, 0.003, 30, 256),
     "banking-pair": Case("banking77", "pair 0.4", hidden, 0.003, 30, 256),
     "omniglot-uniform": Case("omniglot", "uniform 0.4", convolutions, 0.003, 20, 64),
+    "omniglot-light": Case("omniglot", "uniform 0.2", convolutions, 0.003, 20, 64),
     "aloi-uniform": Case("aloi", "uniform 0.5", nn.Linear, 0.01, 20, 256),
     "aloi-pair": Case("aloi", "pair 0.4", nn.Linear, 0.01, 20, 256),
     "banking-third": Case("banking77", "third 0.4", hidden, 0.003, 30, 256),
@@ -102,7 +104,12 @@ MIXUP = {
     for name, noise in (("pair", "pair 0.4"), ("clean", "none"))
     for alpha in (0.2, 0.8)
 }
-CASES = NOISY | CLEAN | MIXUP
+UNSEEN = {
+    "news-real": Case("news", "real", hidden, 0.003, 30, 256),
+    "encoder-clean": Case("banking77 text", "none", swap_texts.Encoder, 0.0002, 3, 32, each=20),
+    "encoder-pair": Case("banking77 text", "pair 0.3", swap_texts.Encoder, 0.0002, 8, 32, each=20),
+}
+CASES = NOISY | CLEAN | MIXUP | UNSEEN
 
 
 class Data(NamedTuple):
@@ -141,8 +148,14 @@ def read(folder: Path, name: str, final: bool) -> Data:
     name, _, number = name.partition(" ")
     if name == "identities":
         return _identities(int(number), final)
+    if name == "news":
+        X, truth, given, trains = swap_texts.news(folder)
+        return Data(X, truth, given, np.flatnonzero(trains), np.flatnonzero(~trains))
     if name in ("banking77", "cifar100n"):
         data = _with_real_noise(folder, name, final)
+        if number == "text":
+            with np.load(str(experiment.find(folder, name))) as archive:
+                return data._replace(X=swap_texts.tokens(archive["text"]), scored=data.scored[::3])
         X = data.X[:, : int(number)] if number else data.X  # with few features, classes overlap
         return data._replace(X=X / X.std())
     X, y = experiment.load(folder, name)

@@ -8,7 +8,7 @@ namespace lf::LF_TARGET {
 
 constexpr Real kPart = Real(1) / kUnit;
 constexpr Real kHonest = 0.9, kFloorGain = 9, kBlend = 0.9, kBound = 0.5;
-constexpr Index enough_credit(Index classes) { return (classes > 75 ? classes : 75) + 100; }
+constexpr Index enough_credit(Index classes) { return 170 + classes / 16; }
 constexpr Index averaged_rows(Index classes) { return 10 * classes + 500; }
 
 // What follows the classes' totals.
@@ -32,7 +32,8 @@ class Gates {
     const Real old = ramp(seen / (500 * classes + 1000), 1, 2) * ramp(sure_, 0.55, 0.7);
     const Real steady = open * ramp(old + (1 - old) * steadiness, 0.4, 0.65);
     trust = steady * ramp(d, 0.02, 0.08);
-    heavy_ = steady * ramp(d + Real(0.1) * sure_, 0.19, 0.25);
+    const Real early = ramp(seen / classes, 70, 45) * ramp(steadiness, 0.75, 0.85);
+    heavy_ = steady * ramp(d + Real(0.1) * sure_ + Real(0.07) * early, 0.19, 0.25);
     youth_ = 250 * classes / max(seen, 1);
   }
 

@@ -82,7 +82,7 @@ def _problem(
                 criterion((3 * x).requires_grad_(), y.roll(shift)).sum().backward()
         state = criterion.state_dict()  # with open gates, as after a sure model's many misses
         state["totals"][:GATES] = torch.tensor([4, 0.62, 0.5, 0.3]) * FINE
-        criterion = named_losses.build(case.loss, classes, {}, reduction=case.reduction)
+        criterion = NoisyLabelLoss(classes, reduction=case.reduction)
         criterion.load_state_dict(state)
         criterion.backend = backend
     return criterion.to(device), x.to(device), y.to(device)

@@ -20,14 +20,17 @@ from torch import Tensor
 # Chosen on validation rows: see docs/noisy-labels.md. csrc/simd/noise_gates.h repeats them.
 # Amounts have a part for each class, and a fixed one. A ramp goes from 0 to 1 between its two ends.
 HONEST = 0.9
-CREDIT, FEWEST_CLASSES = (1, 100), 75  # that opens the gates for good; fewer count as so many
+CREDIT, CLASSES_A_CREDIT = 170, 16  # that opens the gates for good: so much, and 1 for so many
 PATIENCE = 50, 500  # rows after which misses that are steady, and not most rows, open them too
 SETTLED, MOSTLY = 0.8, 0.6  # of d over the table's rate, and of d
 AVERAGED = 10, 500  # rows that the moving averages remember
 STEADY = 0.4, 0.65  # of `belief`
 OLD, OLD_ENDS, OLD_SURE = (500, 1000), (1, 2), (0.55, 0.7)  # rows, their multiples, and of sure
 TRUST = 0.02, 0.08  # of d
-HEAVY, HEAVY_SURE = (0.19, 0.25), 0.1  # of d + HEAVY_SURE · sure
+# A model that is sure after few rows is about to memorise them, so fewer misses call for a push.
+# They must be even: a wrong label is missed however sure its row is, and a hard one is not.
+EARLY, EVEN = (70, 45), (0.75, 0.85)  # of the rows for each class, and of d over the table's rate
+HEAVY, HEAVY_SURE, HEAVY_EARLY = (0.19, 0.25), 0.1, 0.07  # of d plus so much of sure and of early
 CALM = 0.4, 0.15  # of a label's rivals over its own class
 FITTED, YOUTH = (0.5, 0.8), 250  # of sure · (1 + calm · YOUTH / rows for each class)
 FLOOR_GAIN, BLEND, BOUND = 9, 0.9, 0.5  # at a full push: the floor's further multiple, β and q
@@ -52,7 +55,7 @@ def amount(parts: tuple[int, int], classes: int) -> int:
 
 
 def enough_credit(classes: int) -> int:
-    return amount(CREDIT, max(classes, FEWEST_CLASSES))
+    return CREDIT + classes // CLASSES_A_CREDIT
 
 
 def _ramp(x: Tensor, ends: tuple[float, float]) -> Tensor:
@@ -95,7 +98,9 @@ def gates(sums: Sums, classes: int, contest: Tensor) -> tuple[Tensor, Tensor]:
     d, steady = miss_rate(sums), is_open(sums, classes) * _ramp(belief(sums, classes), STEADY)
     youth = YOUTH * classes / sums.seen.clamp_min(1)
     fitted = _ramp(sums.sure * (1 + youth * _ramp(contest, CALM)), FITTED)
-    return steady * _ramp(d, TRUST), steady * _ramp(d + HEAVY_SURE * sums.sure, HEAVY) * fitted
+    early = _ramp(sums.seen / classes, EARLY) * _ramp(_steadiness(sums), EVEN)
+    heavy = _ramp(d + HEAVY_SURE * sums.sure + HEAVY_EARLY * early, HEAVY)
+    return steady * _ramp(d, TRUST), steady * heavy * fitted
 
 
 def observed(total: Tensor, missed: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from support.noisy import assert_alike, mixed, noisy_batch, same, state, taught,
 
 import legendretron_fast as lf
 from legendretron_fast._ops.extension import native
-from legendretron_fast.reference.noise_table import FULL, SEEN, SLOTS, STRAY, UNIT, from_lines
+from legendretron_fast.reference.noise_table import FINE, FULL, SEEN, SLOTS, STRAY, UNIT, from_lines
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "noisy_v1.pt"
 
@@ -314,21 +314,25 @@ def test_noise_in_one_class_shows_though_the_model_is_less_sure_of_that_class():
     assert logits[0].softmax(0)[0] > 0.9
 
 
-@pytest.mark.parametrize("seen", [100, 900, 1500])
-@pytest.mark.chosen(80, seen=900)
-def test_the_kernels_believe_an_old_table_as_the_reference_does(fused, seen):
-    stored = state(taught(5))
-    stored["counts"] = stored["counts"] * (seen * UNIT // int(stored["counts"][:, SEEN].max()))
-    stored["counts"][:, STRAY] += stored["counts"][:, 0]
-    stored["totals"][3] = stored["totals"][2] // 20  # too few recent misses for a young table
+@pytest.mark.parametrize(
+    ("seen", "missed", "column"), [(1050, 0.05, SLOTS), (55, 0.12, -1)], ids=["old", "early"]
+)
+@pytest.mark.chosen(80, seen=1050)
+@pytest.mark.chosen(90, seen=55)
+def test_the_gates_that_go_by_the_rows_seen(fused, seen, missed, column):
+    """Each is part of the way open, and is shut at 200 rows a class."""
     criterion, labels = fresh(5, fused), torch.arange(5, device=fused.device)
-    criterion.load_state_dict(stored)
-    found, expected = [
-        criterion.running_table.look_up(labels, torch.float32, name)[1]
-        for name in (fused.name, "reference")
-    ]
-    torch.testing.assert_close(found, expected)
-    assert bool(expected[:, SLOTS].any()) == (seen > 100)
+    for rows in seen, 200:
+        stored = state(lf.NoisyLabelLoss(5))
+        stored["counts"][:, [0, STRAY, SEEN]] = torch.tensor([85, 15, 100]) * rows * UNIT // 100
+        stored["totals"][:4] = torch.tensor([4, 0.65, 0.5, 0.5 * missed]) * FINE
+        criterion.load_state_dict(stored)
+        found, expected = [
+            criterion.running_table.look_up(labels, torch.float32, name)[1]
+            for name in (fused.name, "reference")
+        ]
+        torch.testing.assert_close(found, expected)
+        assert bool(expected[:, column].any()) == (rows == seen)
 
 
 def test_no_label_has_more_wrong_rows_than_rows():
