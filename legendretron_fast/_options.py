@@ -39,7 +39,7 @@ MAX_ROWS = 2**31 - 1
 MAX_SLOTS = 64  # classes that one label may come from
 PEAKS = 2  # of a probability target's classes, which the noisy-label loss takes for labels
 MIN_XI = -4
-PLAIN_SHARE = 0.4  # chosen on validation rows: see docs/experiments.md
+PLAIN_SHARE = 0.5  # chosen on validation rows: see docs/experiments.md
 
 # A logit this low is a mask. It takes in the usual −1e4, which bfloat16 rounds to −9,984.
 MASKED = -9000.0

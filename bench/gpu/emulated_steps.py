@@ -26,11 +26,13 @@ DTYPES = ("bfloat16", "float16", "float32")
 LIGER = "liger"
 LOSSES = {
     "legendretron": lf.LegendreTronLoss,
+    "no_share": partial(lf.LegendreTronLoss, plain_share=0),
+    "noisy": lf.NoisyLabelLoss,
     "canonical": lf.CanonicalLinkLoss,
     "cross_entropy": lambda classes, **options: lf.CrossEntropyLoss(**options),
     "net_canonical": partial(lf.LegendreTronLoss, squash="canonical"),
 }
-DEFAULT = [*list(LOSSES)[:3], *[LIGER] * bool(importlib.util.find_spec("liger_kernel"))]
+DEFAULT = [*list(LOSSES)[:5], *[LIGER] * bool(importlib.util.find_spec("liger_kernel"))]
 
 
 def shape(text: str) -> tuple[int, int]:

@@ -44,7 +44,7 @@ class LegendreTronLoss(LearnedLoss):
             parameters along with the model's. None is true under `init="paper"` only.
         plain_share: the share of the objective that is the same loss on the raw logits, from 0 up
             to but not including 1. At 0, the paper's objective, only `predict` and `prob` give the
-            model's answer. None is 0.4; or 0 under `init="paper"`, and once a state that was
+            model's answer. None is 0.5; or 0 under `init="paper"`, and once a state that was
             trained at 0 is loaded.
         terms, objective: as in `CanonicalLinkLoss`, for `squash="canonical"`.
         weight, ignore_index, reduction, label_smoothing, z_loss, softcap, class_dim, backend: as in

@@ -84,13 +84,13 @@ def test_the_head_takes_the_same_way(backend):
 
 
 def test_what_predicts_through_the_link_has_no_share():
-    assert lf.LegendreTronLoss(5).plain_share == 0.4
+    assert lf.LegendreTronLoss(5).plain_share == 0.5
     assert lf.LegendreTronLoss(5, init="paper").plain_share == 0
     assert lf.LegendreTronLoss(5, init="paper", plain_share=0.2).plain_share == 0.2
 
 
 @pytest.mark.parametrize(
-    ("trained", "given", "expected"), [(0, None, 0), (0.4, None, 0.4), (0, 0.2, 0.2), (0.4, 0, 0)]
+    ("trained", "given", "expected"), [(0, None, 0), (0.5, None, 0.5), (0, 0.2, 0.2), (0.4, 0, 0)]
 )
 def test_a_loaded_state_decides_unless_a_share_is_given(trained, given, expected):
     criterion = lf.LegendreTronLoss(5, plain_share=given)
