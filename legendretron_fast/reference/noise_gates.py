@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Chosen on validation rows: see docs/noisy-labels.md. csrc/simd/noise_gates.h repeats them.
+# Chosen on validation rows: see docs/noisy-results.md. csrc/simd/noise_gates.h repeats them.
 # Amounts have a part for each class, and a fixed one. A ramp goes from 0 to 1 between its two ends.
 HONEST = 0.9
 CREDIT, CLASSES_A_CREDIT = 170, 16  # that opens the gates for good: so much, and 1 for so many
@@ -33,6 +33,7 @@ EARLY, EVEN = (70, 45), (0.75, 0.85)  # of the rows for each class, and of d ove
 HEAVY, HEAVY_SURE, HEAVY_EARLY = (0.19, 0.25), 0.1, 0.07  # of d plus so much of sure and of early
 CALM = 0.4, 0.15  # of a label's rivals over its own class
 FITTED, YOUTH = (0.5, 0.8), 250  # of sure · (1 + calm · YOUTH / rows for each class)
+REPORTED = 0.05  # of sure, below which no row is confident and d tells nothing of the labels
 FLOOR_GAIN, BLEND, BOUND = 9, 0.9, 0.5  # at a full push: the floor's further multiple, β and q
 
 

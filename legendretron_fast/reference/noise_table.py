@@ -20,7 +20,7 @@ from . import noise_gates
 from .noise_gates import Sums, amount
 from .noisy import FIELDS
 
-# Chosen on validation rows: see docs/noisy-labels.md. csrc/noise.h repeats them.
+# Chosen on validation rows: see docs/noisy-results.md. csrc/noise.h repeats them.
 SLOTS = 16
 MEMORY = 200  # rows of a label, over which its line's proportions are averaged
 HISTORY = 8  # or over one in so many of all its rows, if that is more, as under large batches

@@ -299,6 +299,14 @@ def test_a_confident_model_that_is_still_wrong_is_not_believed():
         assert math.isnan(criterion.noise_rate())
 
 
+def test_a_model_that_is_sure_of_nothing_gives_no_estimate():
+    criterion, y = lf.NoisyLabelLoss(50), torch.arange(500) % 50
+    for _ in range(5):  # right in 7 rows of 10, by a hair
+        teach(criterion, 0.1 * torch.eye(50)[y.where(torch.arange(500) < 350, y.roll(1))], y)
+    with pytest.warns(UserWarning, match="seen too little"):
+        assert math.isnan(criterion.noise_rate()) and not criterion.confusions()
+
+
 def test_noise_in_one_class_shows_though_the_model_is_less_sure_of_that_class():
     criterion, truth = lf.NoisyLabelLoss(3), torch.arange(300) % 3
     labels = truth.index_fill(0, torch.arange(0, 90, 3), 1)

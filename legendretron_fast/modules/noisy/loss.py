@@ -171,12 +171,12 @@ class NoisyLabelLoss(HoldsTable):
         rivals, counts, totals, *rest = self._snapshot()
         table = NoiseCounts(rivals.cpu(), counts.cpu(), totals.cpu(), *rest)
         sums = noise_table.sums_of(table, torch.float64)
-        if noise_gates.is_open(sums, self.num_classes):
+        if noise_gates.is_open(sums, self.num_classes) and sums.sure >= noise_gates.REPORTED:
             return table, sums
         warnings.warn(
             "NoisyLabelLoss has seen too little to tell wrong labels from the model's own "
-            "mistakes, and is still plain cross-entropy. Until it has, noise_rate() is NaN and "
-            "confusions() is empty.",
+            "mistakes: that takes enough rows of which the model is sure. Until then, noise_rate() "
+            "is NaN and confusions() is empty.",
             stacklevel=3,
         )
         return None
