@@ -10,7 +10,6 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers as hf
 from support import tiny_models as tiny
 from support.tiny_models import BATCH, CLASSIFIERS, FUSED, TIME, VOCABULARY
@@ -81,10 +80,8 @@ def test_evaluation_sees_the_links_probabilities_at_the_stock_level(name):
     assert_close(log_p, loss.log_prob(logits.flatten(0, -2)).view_as(logits))
     assert_close(output.logits.logsumexp(-1), logits.logsumexp(-1))
     if name == "gemma2":
-        log_p, labels = log_p[:, :-1], labels[:, 1:]
-        logits = logits[:, :-1]
-    linked, raw = [F.cross_entropy(z.flatten(0, -2), labels.flatten()) for z in (log_p, logits)]
-    assert_close(output.loss, linked.lerp(raw, loss.plain_share))
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    assert_close(output.loss, loss(logits.flatten(0, -2), labels.flatten()))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
