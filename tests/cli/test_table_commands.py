@@ -15,6 +15,8 @@ import pytest
 from legendretron_fast.cli import _noise
 from legendretron_fast.estimators import LegendreTronClassifier
 
+pytestmark = pytest.mark.slow
+
 QUICK = "--epochs", "10", "--learning-rate", "0.1", "--weight-decay", "0.001"
 TRAIN = "train", "rows.csv", "--label", "kind", "--save", "model", *QUICK
 FEATURES = ["a", "b", "c"]

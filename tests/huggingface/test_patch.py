@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import legendretron_fast as lf
 from legendretron_fast.huggingface import _call
 
-pytestmark = pytest.mark.filterwarnings("error:.*cannot be fused")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*cannot be fused")]
 patch = lf.huggingface.patch
 
 

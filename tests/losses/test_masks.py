@@ -6,6 +6,8 @@ from support import DTYPES, LOSSES, assert_close, batch, error, evaluate, make, 
 
 import legendretron_fast as lf
 
+pytestmark = pytest.mark.slow
+
 NETS = ["legendretron", "softmax+", "net_canonical"]
 HINGES = [lf.WestonWatkinsLoss, lf.CrammerSingerLoss, lf.LeeLinWahbaLoss]
 

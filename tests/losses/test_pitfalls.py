@@ -20,6 +20,8 @@ from support import (
 
 import legendretron_fast as lf
 
+pytestmark = pytest.mark.slow
+
 each_loss = pytest.mark.parametrize("loss", LOSSES)
 each_family = pytest.mark.parametrize(
     "loss", ["cross_entropy", "legendretron", "canonical", "entmax"]

@@ -19,6 +19,8 @@ from torch.autograd.functional import hessian, jacobian
 
 import legendretron_fast as lf
 
+pytestmark = pytest.mark.slow
+
 
 def generated(backend, examples):
     share = 25 if backend.arch else 5 if backend.interpreted else 1  # each example compiles anew

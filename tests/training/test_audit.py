@@ -9,6 +9,8 @@ from test_defaults import embeddings, paired
 
 from legendretron_fast.estimators import LegendreTronClassifier, _audit, audit
 
+pytestmark = pytest.mark.slow
+
 
 def predicted(rows=3000, classes=5, rate=0.3):
     """True classes, labels under pair noise, and what a model of those labels would give."""

@@ -10,6 +10,8 @@ import torch
 
 import legendretron_fast as lf
 
+pytestmark = pytest.mark.slow
+
 EXPERIMENTS = Path(__file__).parents[2] / "bench" / "experiments"
 
 
