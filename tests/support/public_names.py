@@ -46,8 +46,8 @@ def entries(doc, title):
 def _members(kind):
     """What this package adds. An override of torch's or scikit-learn's is theirs to document."""
     foreign = [base for base in kind.__mro__ if not base.__module__.startswith(lf.__name__)]
-    # Buffers and arguments are documented with the class, even where they are properties.
-    data = {*getattr(kind, "_unlisted", ()), *inspect.signature(kind.__init__).parameters}
+    # The noise table's buffers and settings are properties, and documented with their class.
+    data = {*kind._unlisted, "sync", "process_group"} if hasattr(kind, "_unlisted") else set()
     for name in dir(kind):
         if name[0] != "_" and name not in data and not any(hasattr(b, name) for b in foreign):
             member = getattr(kind, name)
