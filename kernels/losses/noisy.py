@@ -34,10 +34,11 @@ _SUMS, _FIELDS = tl.constexpr(SUMS), tl.constexpr(reference.FIELDS)
 def _peaks(call: Call, rows: Rows, C: tl.constexpr) -> "Fields":
     """Each line's peak, as a column of this shard or −1."""
     NAMED: tl.constexpr = C.named
+    LINES: tl.constexpr = NAMED.lines  # Triton 3.6 takes no field as a loop's bound
     peaks = (rows.label,)
     if C.target != "labels":
         pointer, peaks = record_at(call.ops.sources, rows, NAMED.lines * NAMED.slots), ()
-        for line in tl.static_range(NAMED.lines):
+        for line in tl.static_range(LINES):
             column = (
                 tl.load(pointer + line * NAMED.slots, rows.inside, other=-1) - call.sizes.offset
             )
@@ -157,6 +158,7 @@ def _close_line(
 def close(call: Call, rows: Rows, part: Part, earlier: Closed, C: tl.constexpr) -> Closed:
     """Also writes the rows' evidence."""
     NAMED: tl.constexpr = C.named
+    LINES: tl.constexpr = NAMED.lines
     top, total, squares = part.fields[0], part.fields[1], part.fields[2]
     classes, column = named_classes(call, rows, C)
     z, log_total = tl.where(classes >= 0, part.vectors[0], -INF), tl.log(total)
@@ -175,7 +177,7 @@ def close(call: Call, rows: Rows, part: Part, earlier: Closed, C: tl.constexpr) 
         mass = part.fields[_SUMS + 1]
         loss, plain_mass = part.fields[_SUMS] + mass * log_total, mass_at(call, rows, column, C)
     linear, peaks, label_z, label_mass = mass, _peaks(call, rows, C), top, mass
-    for line in tl.static_range(NAMED.lines):
+    for line in tl.static_range(LINES):
         if C.dense:
             label_z, share = part.fields[_SUMS + 2 + 2 * line], part.fields[_SUMS + 3 + 2 * line]
         else:
