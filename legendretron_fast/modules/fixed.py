@@ -142,6 +142,8 @@ class EntmaxLoss(MulticlassLoss):
         self._validate()
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if self.z_loss:  # set later, and not the function's to refuse
+            self._validate()
         return entmax_loss(
             input,
             target,

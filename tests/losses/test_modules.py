@@ -206,3 +206,11 @@ def test_the_canonical_links_clean_prob_is_its_fast_term():
     )
     with pytest.raises(ValueError, match="num_classes is 5"):
         criterion.clean_prob(x[:, :4])
+
+
+@pytest.mark.parametrize("build", [lf.EntmaxLoss, lf.SparsemaxLoss])
+def test_a_sparse_loss_refuses_a_z_loss_that_is_set_later(build):
+    criterion = build()
+    criterion.z_loss = 0.1
+    with pytest.raises(ValueError, match="z_loss has no meaning"):
+        criterion(SCORES, LABELS)
