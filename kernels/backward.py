@@ -132,8 +132,10 @@ def store_plain_gradient(
     if C.edges is not None:  # noqa: SIM102 (decided when compiling)
         if start == 0:
             edges = read_tile(call, rows, hold(call, rows, EDGES), start, EDGES)
-            own, own_g = afresh(state), afresh((g,))[0]
-            store_plain_gradient(call, d_x, rows, own, own_g, edges, start, GRADIENT, EDGES)
+            own_g, label = afresh((g, rows.label))
+            own = Rows(rows.first, rows.apart, rows.inside, rows.live, rows.bad, label, rows.weight)
+            fields = afresh(state)
+            store_plain_gradient(call, d_x, own, fields, own_g, edges, start, GRADIENT, EDGES)
     if C.named is not None and not C.tiles.edges:
         store_named_gradient(call, d_x, rows, g, start, C)
 

@@ -14,11 +14,18 @@ from .call import Call, Rows
 
 
 @triton.jit
+def _whole_vectors(count: tensor, VECTOR: tl.constexpr) -> tensor:
+    """Round down. A division would allow for negative counts, and a mask hide the alignment."""
+    BITS: tl.constexpr = (VECTOR > 1) + (VECTOR > 2) + (VECTOR > 4)
+    return count >> BITS << BITS
+
+
+@triton.jit
 def _body(call: Call, rows: Rows, C: tl.constexpr) -> tuple[tensor, tensor]:
     """Its first column, and its length."""
     VECTOR: tl.constexpr = C.tiles.vector
     head = (-rows.first * call.sizes.x_stride).to(tl.int32) & (VECTOR - 1)
-    return head, (call.logits - head) // VECTOR * VECTOR
+    return head, _whole_vectors(call.logits - head, VECTOR)
 
 
 @triton.jit
@@ -67,7 +74,7 @@ def tile_at(
         column, end = columns_at(call, rows, start, C), call.logits
     else:
         column, end = start + tl.arange(0, C.tiles.columns), _body(call, rows, C)[1]
-        first, step = (first + (VECTOR - 1)) // VECTOR * VECTOR, step // VECTOR * VECTOR
+        first, step = _whole_vectors(first + (VECTOR - 1), VECTOR), _whole_vectors(step, VECTOR)
     down = (tl.arange(0, C.tiles.rows) * step)[:, None]
     if C.tiles.near:  # 32-bit offsets take half the registers
         pointer = matrix + first + (down + column[None, :])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from legendretron_fast._ops.backends import allows_tf32
-from legendretron_fast._options import Operands, Options, class_count, holds_fixed_class
+from legendretron_fast._options import TRAITS, Operands, Options, class_count, holds_fixed_class
 from legendretron_fast.reference.noisy import FIELDS
 
 from . import config, losses, runtime
@@ -135,7 +135,9 @@ def describe(operation: str, ops: Operands, options: Options, differentiable: bo
     )
     # The gradient's rows must start as the logits' do.
     alike = options.overwrite or not differentiable or (x_stride - logits) * size % 16 == 0
-    parts = loss.unordered and kind == "labels" and not fixed and alike and logits > _SHORT_ROW
+    # No tile of a body has room for a fixed class, which every shard has in its trial.
+    parts = loss.unordered and kind == "labels" and not TRAITS[options.loss].fixed_class
+    parts = parts and alike and logits > _SHORT_ROW
     constants = Config(
         acc=FLOAT64 if size == 8 else FLOAT32,
         digits=digits,

@@ -193,6 +193,20 @@ def test_a_shard_s_trial_sends_nothing_and_cannot_fall_back(error, gpu):
     assert len(sent) == (0 if error else 1)
 
 
+@pytest.mark.sweep("loss", "rank")
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("loss", ["softmax", "softmax+"])
+def test_an_odd_shard_passes_its_trial(loss, rank, gpu):
+    """Its trial has the fixed class of "softmax+", which only the last rank has itself."""
+    net, (x, y) = lf.LegendreTronLoss(515), batch(None, 256, 515, AUTO)
+    operands = Operands(x, y, rows=net.rows.detach(), scalars=net.scalars.detach())
+    sent = []
+    options = Options(loss=loss, shard=Shard(515 * rank, 1030, rank, 2, sent.append))
+    plan = planning.planned(LOSS, operands, options, frozenset(["input"]))
+    plan.backward(torch.ones(()), plan.forward(operands)[1], operands)
+    assert len(sent) == 2
+
+
 @pytest.mark.chosen
 def test_it_waits_once_for_each_pass_and_changes_no_state(gpu, syncs):
     checked, unchecked = (checks.taught(CLASSES, TRITON).train() for _ in range(2))
