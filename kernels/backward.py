@@ -314,7 +314,7 @@ def _net_strip(
             plain_fields = recall_fields(state + C.record.plain, rows, PLAIN)
             # Lanes past the last class need no −inf here, since nothing of them is stored.
             plain = Tile(columns, tile.x, tile.masked, tile.x, tile.x != -INF)
-            plain_g = g * (call.share / (1 - call.share))
+            plain_g = g * (call.share / call.rest)
         if d_target is not None:
             by_class = g[:, None] * CLASS_LOSS.jit(call, fields, tile, mass, C)
             if C.plain is not None:
@@ -396,8 +396,8 @@ def backward(
         given, divisor = widen(tl.load(grad), C.acc), tl.load(call.header)
         shared = given / divisor
         if C.plain is not None:  # from here on, g is the net's part
-            shared *= 1 - call.share
-    upstream = Upstream(shared, by_row, stride, 1 - call.share)
+            shared *= call.rest
+    upstream = Upstream(shared, by_row, stride, call.rest)
     records = state_at(call, state_buffer, state, C)
     out = Subtotals(scratch + shares, scratch + traces, scratch + sums)
     program = tl.program_id(0)

@@ -58,6 +58,7 @@ class Call(NamedTuple):
     softcap: tensor
     eps: tensor  # entmax's α − 1
     share: tensor  # of the plain loss
+    rest: tensor  # 1 − share, rounded after the subtraction
 
 
 class Rows(NamedTuple):
@@ -111,6 +112,7 @@ def unpack(
     fields = n, logits, header, table, units, bias, hidden, state
     for k in tl.static_range(len(numbers)):
         fields += (tl.full((), numbers[k], C.acc),)
+    fields += (tl.full((), 1 - numbers[4], C.acc),)
     return fields
 
 

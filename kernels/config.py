@@ -244,7 +244,7 @@ def _net_tiles(demands: Demands) -> Tiles:
     roomy = wide and demands.element_size == 2 and demands.generation == 9
     if demands.element_size == 4 and demands.generation == 10:
         # At 64 rows, the six products of three digits would take all of a B200's tensor memory.
-        return Tiles(32, 32 if demands.strips else 64, 16, stages=2)
+        return Tiles(32, 64 if wide and not demands.strips else 32, 16, stages=2)
     if demands.strips:
         return Tiles(64, 64 if roomy else 32, 16, stages=1 + demands.aligned + wide)
     return Tiles(64, 128 if roomy else 64 if wide else 32, 16, stages=3)

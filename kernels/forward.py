@@ -164,8 +164,8 @@ def _close(
         if LAST:  # the backward pass multiplies them by 1 − share, as it does dc
             terms = ()
             for k in tl.static_range(len(closed.terms)):
-                terms += (closed.terms[k] + call.share / (1 - call.share) * other.terms[k],)
-        loss = (1 - call.share) * closed.loss + call.share * other.loss
+                terms += (closed.terms[k] + call.share / call.rest * other.terms[k],)
+        loss = call.rest * closed.loss + call.share * other.loss
         closed = Closed(loss, closed.fields, terms, closed.dc)
     return closed, other
 

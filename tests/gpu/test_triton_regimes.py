@@ -1,5 +1,7 @@
 """One shape for each regime of the Triton launcher, with a GPU's tiles even when interpreted."""
 
+import itertools
+
 import pytest
 import torch
 from support import assert_accurate, assert_close, batch, emulation, evaluate, make, noisy, twin
@@ -253,3 +255,12 @@ def test_a_bad_label_spoils_its_own_row_only(problem, monkeypatch, loss):
     bad = evaluate(criterion, x, y)
     for name in ("loss", "input"):
         assert bad[name][:3].isnan().all() and torch.equal(bad[name][3], good[name][3])
+
+
+def test_no_card_s_tiles_read_past_the_net_s_stored_columns():
+    """Those are padded to the tiles of the default demands."""
+    config, either = kernels.config, (False, True)
+    demands = (16, 32, 64, 128), (2, 4, 8), either, either, either, (0, 8, 9, 10, 12)
+    for case in itertools.starmap(config.Demands, itertools.product(*demands)):
+        pad = config.gpu_tiles(1000, config.Demands(case.lanes, case.element_size)).columns
+        assert pad % config.gpu_tiles(1000, case).columns == 0, case

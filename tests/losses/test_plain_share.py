@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_accurate, assert_close, batch, error, evaluate, make
+from support import assert_accurate, assert_close, batch, error, evaluate, make, twin
 
 import legendretron_fast as lf
 
@@ -39,6 +39,16 @@ def test_it_blends_the_papers_loss_with_torchs_cross_entropy(backend, form):
 def test_without_a_share(fused, loss, dtype):
     criterion = make(loss, 136, fused, plain_share=0)
     assert_accurate(criterion, *batch(criterion, 19, 136, fused, dtype))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("loss", NETS)
+def test_the_net_keeps_its_part_beside_a_share_that_float32_rounds_to_1(fused, loss, reduction):
+    criterion = make(loss, 13, fused, plain_share=1 - 1e-9, reduction=reduction)
+    x, y = batch(criterion, 7, 13, fused)
+    found, truth = evaluate(criterion, x, y), evaluate(twin(criterion), x.double(), y)
+    for name in truth:
+        assert (found[name] - truth[name]).norm() < 1e-4 * truth[name].norm(), name
 
 
 def wide_batch(criterion, classes, backend):
