@@ -75,6 +75,7 @@ def _logits(draw: Draw, rows: int, width: int, options: Options) -> Tensor:
     kinked = not TRAITS[options.loss].normalised
     steps = steps.round() if kinked else steps
     best = draw.below(width, rows, 1)
+    best[1::6], best[2::6], best[4::6] = width - 1, 0, 0  # a row's edges have code of their own
     steps.scatter_(1, (best + 1 + width // 3) % width, steps.amax(1, True).ceil() + 2)
     steps.scatter_(1, best, steps.amax(1, True) + 2)
     if kinked:  # nor does any logit lie exactly 1 below the row's mean

@@ -135,6 +135,24 @@ def test_shards(triton_backend, vectors, monkeypatch, loss, n):
     assert vectors["sweep"] == 4
 
 
+@pytest.mark.parametrize("lost", [0, -1])
+def test_a_trial_misses_neither_end_of_a_long_row(triton_backend, monkeypatch, lost):
+    criterion = make("cross_entropy", 50_257, triton_backend)
+    x, y = batch(criterion, 3, 50_257, triton_backend, torch.bfloat16)
+    plan = kernels.plan(LOSS, Operands(x, y), Options(), frozenset())
+    monkeypatch.setenv(kernels.trust.SWITCH, "0")
+    assert kernels.trials.of_pass(plan, False, False, None) is None
+
+    def without_an_end(values, *rest):
+        values = kernels.samples.placed(values, *rest)
+        if values is not None and values.dim() == 2:
+            values[:, lost] = -100
+        return values
+
+    monkeypatch.setattr(kernels.trials, "placed", without_an_end)
+    assert "relative error" in kernels.trials.of_pass(plan, False, False, None)
+
+
 @pytest.mark.sweep("classes")
 @pytest.mark.parametrize("classes", [1021, 8203])
 def test_the_best_of_tied_classes_is_the_first(triton_backend, vectors, classes):
