@@ -172,7 +172,9 @@ def _sum_rows(
     """Weigh the per-row gradients of the small net and the link, and add them up."""
     NET: tl.constexpr = C.net
     SIZE: tl.constexpr = C.tiles.small_rows
-    summer, chunk = program % summers, program // summers
+    summer, chunk = program, 0
+    if C.net is not None:
+        summer, chunk = program % summers, program // summers
     if C.net is not None:
         totals = no_row_gradients(C)
     if C.terms > 0:

@@ -242,12 +242,12 @@ def _net_tiles(demands: Demands) -> Tiles:
         return Tiles(32, 16 if demands.lanes > 64 and demands.strips else 32, 16)
     wide = demands.light and demands.aligned and demands.lanes == CHUNK
     roomy = wide and demands.element_size == 2 and demands.generation == 9
-    if demands.element_size == 4 and demands.generation == 10:
-        # At 64 rows, the six products of three digits would take all of a B200's tensor memory.
-        return Tiles(32, 64 if wide and not demands.strips else 32, 16, stages=2)
+    # At 64 rows a B200's products go through its tensor memory, which makes them spill and takes
+    # twice the instructions. So the newer cards get half the rows, on half the warps.
+    rows, warps = (32, 2) if demands.generation >= 10 else (64, 4)
     if demands.strips:
-        return Tiles(64, 64 if roomy else 32, 16, stages=1 + demands.aligned + wide)
-    return Tiles(64, 128 if roomy else 64 if wide else 32, 16, stages=3)
+        return Tiles(rows, 64 if roomy else 32, 16, warps, 1 + demands.aligned + wide)
+    return Tiles(rows, 128 if roomy else 64 if wide else 32, 16, warps, 3)
 
 
 def gpu_tiles(columns: int, demands: Demands) -> Tiles:

@@ -7,7 +7,7 @@ import torch
 from legendretron_fast._ops.plan import Needs
 
 from . import backward, forward, reduction
-from .config import EDGE_LANES, MULTIPROCESSORS, Config, Digits, ceil_div
+from .config import EDGE_LANES, MULTIPROCESSORS, Config, Digits, Tiles, ceil_div
 from .constants import plug
 from .losses import Stage
 from .net.project import OWN_ROWS, project
@@ -16,7 +16,7 @@ from .problem import Problem
 from .schedule import Schedule
 from .whole import whole_rows
 
-_PROGRAMS = 4 * MULTIPROCESSORS  # what a grid aims for
+_PROGRAMS = 4 * MULTIPROCESSORS  # what a grid aims for, of four warps each
 _EASY_SHARE = 512  # columns or rows, over which a program's start and end hardly show
 _MOST_PLAIN_PROGRAMS = 128 * MULTIPROCESSORS  # in the backward pass without a net
 _MOST_SPLITS = 2 * MULTIPROCESSORS  # every split adds to a serial merge
@@ -68,8 +68,9 @@ def _holder(state: int) -> str:
     return "ops.saved" if state == _IN_SAVED else "scratch"
 
 
-def _sharers(length: int, tile: int, lines: int) -> int:
+def _sharers(length: int, tile: int, lines: int, warps: int) -> int:
     """Programs for each of `lines`. Their shares are short only if the card would not be full."""
+    lines = ceil_div(lines * min(warps, 4), 4)
     filling = min(ceil_div(MULTIPROCESSORS, lines), length // max(tile, _LEAST_SHARE))
     return max(1, filling, min(ceil_div(_PROGRAMS, lines), length // max(tile, _EASY_SHARE)))
 
@@ -98,11 +99,11 @@ class Pipeline(Schedule):
         )
         self.add(kernel, programs, tensors, *rest, warps=warps, stages=stages)
 
-    def _splits(self, rows: int, columns: int) -> int:
-        """Programs that share a row, given a tile's shape. All ranks must agree on it."""
+    def _splits(self, tiles: Tiles) -> int:
+        """Programs that share a row. All ranks must agree on it."""
         if self.shard is None:
-            blocks = max(1, ceil_div(self.like, rows))
-            return min(_MOST_SPLITS, _sharers(self.columns, columns, blocks))
+            blocks = max(1, ceil_div(self.like, tiles.rows))
+            return min(_MOST_SPLITS, _sharers(self.columns, tiles.columns, blocks, tiles.warps))
         # Tiles may differ between ranks, so this counts 64 rows a block and 2,048 columns a tile.
         most = min(_MOST_SHARD_SPLITS, self.shard.total // self.shard.world // 2048)
         return max(1, min(most, ceil_div(_PROGRAMS * 64, max(self.n, 1))))
@@ -129,7 +130,7 @@ class Pipeline(Schedule):
         """Fill the net's table and its hidden vectors."""
         net, digits, tiles = self.config.net, self.config.digits, self.problem.net_tiles
         sizes = self.problem.sizes._replace(target_stride=0, offset=0, classes=0, ignore_index=0)
-        splits, own = self._splits(tiles.rows, tiles.columns), net.units + net.blocks
+        splits, own = self._splits(tiles), net.units + net.blocks
         size = (own + self.n) * net.projection
         projections = self.reserve(splits * size)
         self.add(
@@ -185,7 +186,7 @@ class Pipeline(Schedule):
     def _add_stage(self, stage: Stage, earlier: int, state: int, ending: str = "") -> None:
         """A stage's `ending` is "loss", or "pullback" if it only finishes the net's adjoints."""
         tiles, how = self.config.tiles, self.problem.options.reduction
-        splits, blocks = self._splits(tiles.rows, tiles.columns), self._blocks(tiles.small_rows)
+        splits, blocks = self._splits(tiles), self._blocks(tiles.small_rows)
         rounds = [splits]
         if stage.rounds:
             rounds = [splits] * stage.rounds * (splits >= _LEAST_ROUND_SPLITS) + [1]
@@ -260,7 +261,7 @@ class Pipeline(Schedule):
 
         strips, groups = ceil_div(self.columns, tiles.columns), self._blocks(tiles.rows)
         if net is not None:  # each group holds its own ∂A, and any edges are a strip
-            groups = _sharers(self.n, tiles.rows, strips)
+            groups = _sharers(self.n, tiles.rows, strips, tiles.warps)
             strips += tiles.vector > 0
         groups = min(groups, ceil_div(_MOST_PLAIN_PROGRAMS, strips))
         groups = ceil_div(groups, tiles.step) * tiles.step  # so that a group's rows start alike

@@ -61,7 +61,7 @@ def sweep(call: Call, rows: Rows, own: Span, earlier: Closed, C: tl.constexpr) -
             x = tile.x
             if ends_early(call, start, C):  # a branch spares all other tiles a select
                 # Given a constant −inf, Triton would read x again in a second layout.
-                real = tile.columns.index < call.logits + C.fixed
+                real = tile.columns.index - call.logits < C.fixed  # the other way round, it spills
                 x = tl.where(real[None, :], x, (top - INF)[:, None])
             higher = tl.maximum(plain_top, tl.max(x, 1))
             plain_total = fma(

@@ -86,6 +86,25 @@ def test_a_net(triton_backend, vectors, loss, n, classes, dtype, smoothing, widt
     assert (vectors["project"], vectors["sweep"], vectors["backward"]) == (widths[0], *widths)
 
 
+@pytest.mark.sweep("loss", "n")
+@pytest.mark.parametrize(
+    ("loss", "n", "classes", "dtype", "options"),
+    [
+        ("legendretron", 500, 519, torch.bfloat16, {}),
+        ("legendretron", 70, 1048, torch.bfloat16, {}),
+        ("legendretron", 40, 74, torch.float32, {"blocks": 4}),
+        ("legendretron", 130, 515, torch.float32, {}),
+        ("net_canonical", 70, 136, torch.float16, {"label_smoothing": 0.1}),
+    ],
+)
+def test_the_newer_cards_tiles(triton_backend, monkeypatch, loss, n, classes, dtype, options):
+    monkeypatch.setattr(kernels.runtime, "generation", lambda _: 10)
+    criterion = make(loss, classes, triton_backend, reduction="sum", **options)
+    x, y = batch(criterion, n, classes, triton_backend, dtype)
+    at_the_edges(x, y, "label_smoothing" not in options)
+    assert_accurate(criterion, x, y)
+
+
 @pytest.mark.sweep("gap")
 @pytest.mark.parametrize(("gap", "vector"), [(8, 8), (3, 0)])
 def test_a_slice_of_wider_rows(triton_backend, vectors, gap, vector):

@@ -100,6 +100,7 @@ def test_float32_nets_fit_a_consumer_card(case):
         ("sm_89", "legendretron", SMALL, "bfloat16"),
         ("sm_90", "legendretron", ALIGNED, "bfloat16"),
         ("sm_100", "legendretron", SMALL, "float32"),
+        ("sm_100", "legendretron", ODD, "bfloat16"),
         ("sm_100", "noisy_label", "4096x1001", "bfloat16"),
         ("sm_120", "legendretron", ODD, "bfloat16"),
         ("sm_120", "canonical", "4096x1001", "bfloat16"),
