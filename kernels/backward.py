@@ -175,7 +175,6 @@ def _sum_rows(
     summer, chunk = program, 0
     if C.net is not None:
         summer, chunk = program % summers, program // summers
-    if C.net is not None:
         totals = no_row_gradients(C)
     if C.terms > 0:
         link = tl.full((SIZE, 2 * C.record.term_lanes), 0, C.acc)

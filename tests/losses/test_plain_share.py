@@ -48,7 +48,7 @@ def test_the_net_keeps_its_part_beside_a_share_that_float32_rounds_to_1(fused, l
     x, y = batch(criterion, 7, 13, fused)
     found, truth = evaluate(criterion, x, y), evaluate(twin(criterion), x.double(), y)
     for name in truth:
-        assert (found[name] - truth[name]).norm() < 1e-4 * truth[name].norm(), name
+        assert error(found[name], truth[name]) < 1e-4, name
 
 
 def wide_batch(criterion, classes, backend):
